@@ -1,0 +1,1 @@
+"""Values without I/O: ids, URIs, schemas, SQL text and errors."""

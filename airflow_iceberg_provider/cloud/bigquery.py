@@ -1,0 +1,149 @@
+"""BigQuery's datasets, tables and jobs."""
+
+from __future__ import annotations
+
+import copy
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from google.api_core.client_info import ClientInfo
+from google.cloud import bigquery
+
+from airflow_iceberg_provider import __version__
+from airflow_iceberg_provider.cloud.calls import TIMEOUT, Clients
+from airflow_iceberg_provider.model.errors import NotFound
+from airflow_iceberg_provider.model.ids import DatasetId, TableId
+from airflow_iceberg_provider.model.jobs import Job, JobRef
+from airflow_iceberg_provider.model.tables import Resource, Table
+
+if TYPE_CHECKING:
+    from google.auth.credentials import Credentials
+
+# The client's own retries are off: they run for ten minutes, and resubmit failed jobs under new ids.
+_ONCE: dict[str, Any] = {"retry": None, "timeout": TIMEOUT}
+
+
+class BigQuery:
+    def __init__(self, credentials: Credentials, project: str) -> None:
+        agent = ClientInfo(user_agent=f"airflow-iceberg-provider/{__version__}")
+        self._clients = Clients(lambda: bigquery.Client(project, credentials, client_info=agent))
+
+    def dataset_location(self, dataset: DatasetId) -> str:
+        reference = bigquery.DatasetReference(dataset.project, dataset.dataset)
+        return str(self._clients.call(f"read dataset {dataset}", lambda c: c.get_dataset(reference, **_ONCE)).location)
+
+    def list_tables(self, dataset: DatasetId) -> list[Resource]:
+        """The entries of ``tables.list``: reference, type, labels and partitioning, but no storage settings."""
+        reference = bigquery.DatasetReference(dataset.project, dataset.dataset)
+        return self._clients.call(
+            f"list the tables of {dataset}",
+            lambda c: [item.to_api_repr() for item in c.list_tables(reference, page_size=1000, **_ONCE)],
+        )
+
+    def find_table(self, table: TableId) -> Table | None:
+        found = self._clients.find(f"read table {table}", lambda c: c.get_table(_reference(table), **_ONCE))
+        return found and Table(found.to_api_repr())
+
+    def get_table(self, table: TableId) -> Table:
+        if found := self.find_table(table):
+            return found
+        raise NotFound(f"Table {table} does not exist. Check its name, or create it first.")
+
+    def insert_table(self, table: TableId, resource: Resource) -> Table:
+        """Raises ``AlreadyExists``, also when a lost reply hid this call's own success."""
+        new = bigquery.Table.from_api_repr({**resource, "tableReference": table.reference})
+        return Table(self._clients.call(f"create table {table}", lambda c: c.create_table(new, **_ONCE)).to_api_repr())
+
+    def patch_table(self, table: Table, changes: Resource, *, autodetect_schema: bool = False) -> Table:
+        """Patch under ``If-Match``. Raises ``PreconditionFailed``, also when a lost reply hid this call's success."""
+        identity = {"tableReference": table.id.reference, "etag": table.resource["etag"]}
+        patch = bigquery.Table.from_api_repr({**changes, **identity})
+        patched = self._clients.call(
+            f"update table {table.id}",
+            lambda c: c.update_table(patch, list(changes), autodetect_schema=autodetect_schema, **_ONCE),
+        )
+        return Table(patched.to_api_repr())
+
+    def find_job(self, ref: JobRef) -> Job | None:
+        found = self._clients.find(f"read job {ref}", lambda c: c.get_job(ref.id, ref.project, ref.location, **_ONCE))
+        return found and _job(found)
+
+    def child_jobs(self, ref: JobRef) -> list[Job]:
+        """The statements of a script, oldest first."""
+        children = self._clients.call(
+            f"list the statements of job {ref}", lambda c: list(c.list_jobs(ref.project, parent_job=ref.id, **_ONCE))
+        )
+        return [_job(child) for child in reversed(children)]
+
+    def insert_job(self, ref: JobRef, configuration: Resource, upload: Path | None = None) -> Job:
+        """Raises ``AlreadyExists`` if the id is used, also when a lost reply hid this call's own success."""
+        where: dict[str, Any] = {"job_id": ref.id, "project": ref.project, "location": ref.location}
+
+        def insert(client: bigquery.Client) -> Any:
+            settings = copy.deepcopy(configuration)
+            if "query" in settings:
+                query = bigquery.QueryJobConfig.from_api_repr(settings)
+                return client.query(settings["query"]["query"], query, job_retry=None, **where, **_ONCE)
+            load = bigquery.LoadJobConfig.from_api_repr(settings)
+            target = _reference(TableId.from_reference(settings["load"]["destinationTable"]))
+            if upload is None:
+                uris = settings["load"]["sourceUris"]
+                return client.load_table_from_uri(uris, target, job_config=load, **where, **_ONCE)
+            with upload.open("rb") as stream:
+                size = upload.stat().st_size
+                return client.load_table_from_file(
+                    stream, target, size=size, num_retries=0, job_config=load, timeout=10 * TIMEOUT, **where
+                )
+
+        return _job(self._clients.call(f"submit job {ref}", insert))
+
+    def dry_run_location(self, configuration: Resource) -> str | None:
+        """Where BigQuery would run a query."""
+        settings = bigquery.QueryJobConfig.from_api_repr({**configuration, "dryRun": True})
+        sql = configuration["query"]["query"]
+        job = self._clients.call("dry-run the SQL", lambda c: c.query(sql, settings, job_retry=None, **_ONCE))
+        return job.location and str(job.location)
+
+    def cancel_job(self, ref: JobRef) -> None:
+        """Ask for a job to stop. It may succeed all the same."""
+        self._clients.find(f"cancel job {ref}", lambda c: c.cancel_job(ref.id, ref.project, ref.location, **_ONCE))
+
+
+def _reference(table: TableId) -> bigquery.TableReference:
+    return bigquery.TableReference.from_api_repr(table.reference)
+
+
+def _table_id(reference: Any) -> TableId:
+    return TableId(reference.project, reference.dataset_id, reference.table_id)
+
+
+def _job(job: Any) -> Job:
+    error = job.error_result or {}
+    details: dict[str, Any] = {}
+    if isinstance(job, bigquery.QueryJob):
+        stats = job.dml_stats
+        is_dml = job.statement_type in ("INSERT", "UPDATE", "DELETE", "MERGE")
+        target = job.destination if is_dml else job.ddl_target_table
+        counts = (stats.inserted_row_count, stats.updated_row_count, stats.deleted_row_count) if stats else (0, 0, 0)
+        details = {
+            "sql": job.query or "",
+            "statement_type": job.statement_type or "",
+            "ddl_operation": job.ddl_operation_performed or "",
+            "target": target and _table_id(target),
+            # A wildcard table or an INFORMATION_SCHEMA view has no table id.
+            "referenced": tuple(_table_id(t) for t in job.referenced_tables if not {*"*.$@"} & {*t.table_id}),
+            "rows": counts if is_dml or stats else None,
+        }
+    elif isinstance(job, bigquery.LoadJob):
+        details = {"target": _table_id(job.destination), "rows": (job.output_rows or 0, 0, 0)}
+    return Job(
+        JobRef(job.project, job.location, job.job_id),
+        done=job.state == "DONE",
+        error_reason=error.get("reason", ""),
+        error_message=error.get("message", ""),
+        labels=job.labels,
+        children=job.num_child_jobs,
+        created=job.created.timestamp() if job.created else 0,
+        ended=job.ended.timestamp() if job.ended else 0,
+        **details,
+    )

@@ -1,0 +1,109 @@
+"""Cloud Storage's objects."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from google.cloud import storage
+
+from airflow_iceberg_provider.cloud.calls import TIMEOUT, Clients
+from airflow_iceberg_provider.model.uris import GcsUri
+
+if TYPE_CHECKING:
+    from google.auth.credentials import Credentials
+
+# Otherwise each new client reads the bucket's settings in the background, only to label trace spans.
+os.environ.setdefault("DISABLE_GCS_PYTHON_CLIENT_OTEL_BUCKET_METADATA", "true")
+
+_ONCE: dict[str, Any] = {"retry": None, "timeout": TIMEOUT}
+_FIELDS = "items(name,generation,size,timeCreated),prefixes,nextPageToken"
+
+
+@dataclass(frozen=True)
+class StoredObject:
+    uri: GcsUri
+    # Tells two writes of one name apart, and says nothing of their order.
+    generation: int
+    size: int
+    # Seconds since the epoch, on Google's clock.
+    created: float
+
+
+@dataclass(frozen=True)
+class Page:
+    objects: list[StoredObject]
+    folders: list[GcsUri]
+
+
+class Storage:
+    def __init__(self, credentials: Credentials, project: str) -> None:
+        self._clients = Clients(lambda: storage.Client(project, credentials))
+
+    def pages(
+        self,
+        prefix: GcsUri,
+        *,
+        start: str | None = None,
+        end: str | None = None,
+        glob: str | None = None,
+        shallow: bool = False,
+        page_size: int | None = None,
+    ) -> Iterator[Page]:
+        """List lazily, a request for each page. ``start`` (inclusive) and ``end`` (exclusive) are object names."""
+        token = None
+
+        def fetch(client: storage.Client) -> tuple[Page, str | None]:
+            listing = client.list_blobs(
+                prefix.bucket,
+                prefix=prefix.name,
+                start_offset=start,
+                end_offset=end,
+                match_glob=glob,
+                delimiter="/" if shallow else None,
+                page_size=page_size,
+                page_token=token,
+                fields=_FIELDS,
+                **_ONCE,
+            )
+            page = next(listing.pages)
+            objects = [_stored(prefix.bucket, blob) for blob in page]
+            return Page(objects, [GcsUri(prefix.bucket, name) for name in page.prefixes]), listing.next_page_token
+
+        while True:
+            page, token = self._clients.call(f"list {prefix}", fetch)
+            yield page
+            # A page can be empty and still have a successor.
+            if not token:
+                return
+
+    def objects(self, prefix: GcsUri, **options: Any) -> Iterator[StoredObject]:
+        """The objects of ``pages``, in the order of their names."""
+        return (stored for page in self.pages(prefix, **options) for stored in page.objects)
+
+    def find(self, uri: GcsUri) -> StoredObject | None:
+        blob = self._clients.call(f"look up {uri}", lambda c: c.bucket(uri.bucket).get_blob(uri.name, **_ONCE))
+        return blob and _stored(uri.bucket, blob)
+
+    def read(self, uri: GcsUri, generation: int | None = None, start: int = 0, end: int | None = None) -> bytes | None:
+        """The stored bytes from ``start`` up to ``end``, or ``None`` if the object or its generation is gone."""
+        extent = {"start": start, "end": end and end - 1} if start or end else {}
+
+        def download(client: storage.Client) -> bytes:
+            blob = client.bucket(uri.bucket).blob(uri.name, generation=generation)
+            return bytes(blob.download_as_bytes(raw_download=True, checksum=None, **extent, **_ONCE))
+
+        return self._clients.find(f"read {uri}", download)
+
+    def delete(self, stored: StoredObject) -> None:
+        """Delete this generation, if it is still there."""
+        uri = stored.uri
+        self._clients.find(
+            f"delete {uri}", lambda c: c.bucket(uri.bucket).delete_blob(uri.name, generation=stored.generation, **_ONCE)
+        )
+
+
+def _stored(bucket: str, blob: storage.Blob) -> StoredObject:
+    return StoredObject(GcsUri(bucket, blob.name), blob.generation, blob.size, blob.time_created.timestamp())

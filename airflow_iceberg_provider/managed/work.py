@@ -1,0 +1,81 @@
+"""What a step sends to BigQuery, and the settings that users add to it."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from airflow_iceberg_provider.model.arguments import number
+from airflow_iceberg_provider.model.errors import InvalidArgument
+from airflow_iceberg_provider.model.jobs import digest
+from airflow_iceberg_provider.model.labels import MAX_LABELS, parse_labels
+from airflow_iceberg_provider.model.sql import MAX_SQL_CHARACTERS
+from airflow_iceberg_provider.model.tables import Resource
+
+# Labels that the chain and a step's notes may take.
+_RESERVED_LABELS = 10
+# Settings that would make a job write somewhere else, in another way, or not at all.
+_OWN_SETTINGS = {
+    *("dryRun", "copy", "extract", "query.query", "query.useLegacySql", "query.destinationTable"),
+    *("load.sourceUris", "load.sourceFormat", "load.destinationTable", "load.schemaUpdateOptions"),
+    *(f"{kind}.{disposition}Disposition" for kind in ("query", "load") for disposition in ("create", "write")),
+}
+
+
+@dataclass(frozen=True)
+class Work:
+    # A REST job configuration, with ``query`` or ``load``.
+    configuration: Resource
+    # The local file that a load job sends.
+    upload: Path | None = None
+    # Labels, for what a later try must know and can no longer see.
+    notes: Mapping[str, str] = field(default_factory=dict)
+
+    @classmethod
+    def query(cls, sql: str, notes: Mapping[str, str] | None = None, **settings: Any) -> Work:
+        if len(sql) > MAX_SQL_CHARACTERS:
+            raise InvalidArgument(f"The SQL has {len(sql):,} characters, past BigQuery's limit of 1 MB. Split it.")
+        return cls({"query": {"query": sql, "useLegacySql": False, **settings}}, notes=notes or {})
+
+    @property
+    def digest(self) -> str:
+        return digest(self.configuration)
+
+
+@dataclass(frozen=True)
+class JobOptions:
+    prefix: str = "airflow"
+    labels: Mapping[str, str] = field(default_factory=dict)
+    settings: Mapping[str, Any] = field(default_factory=dict)
+    poll_interval: float = 5
+
+    @classmethod
+    def parse(cls, job_id_prefix: str | None, labels: object, job_config: object, poll_interval: object) -> JobOptions:
+        if not isinstance(job_config, Mapping | None):
+            raise InvalidArgument(f"job_config must be a dictionary of REST job settings, not {job_config!r}.")
+        settings = json.loads(json.dumps(job_config or {}, default=str))
+        given = {*settings, *(f"{kind}.{key}" for kind in ("query", "load") for key in settings.get(kind, ()))}
+        if taken := sorted(given & _OWN_SETTINGS):
+            raise InvalidArgument(f"job_config sets {', '.join(taken)}, which the operator decides. Leave it out.")
+        merged = parse_labels(settings.pop("labels", None), "job_config") | parse_labels(labels, "labels")
+        return cls(
+            str(job_id_prefix or cls.prefix).strip(),
+            parse_labels(merged, "labels", MAX_LABELS - _RESERVED_LABELS),
+            settings,
+            number(poll_interval, "poll_interval", 0.01),
+        )
+
+    def configure(self, work: Work) -> Resource:
+        """``work`` with the user's settings. Those for the other kind of job are left out."""
+        kind = next(iter(work.configuration))
+        general = {key: value for key, value in self.settings.items() if key not in ("query", "load")}
+        return general | {kind: _merge(self.settings.get(kind, {}), work.configuration[kind])}
+
+
+def _merge(under: Any, over: Any) -> Any:
+    if isinstance(under, dict) and isinstance(over, dict):
+        return under | {key: _merge(under.get(key), value) for key, value in over.items()}
+    return over

@@ -1,0 +1,70 @@
+"""GoogleSQL text: quoting, and the little reading of users' statements that safety needs."""
+
+from __future__ import annotations
+
+import re
+
+from airflow_iceberg_provider.model.errors import InvalidArgument
+
+MAX_SQL_CHARACTERS = 1024 * 1024
+
+_OPAQUE = r"""(?sx)
+    (?P<comment> --[^\n]* | \#[^\n]* | /\*.*?\*/ )
+  | (?P<string> '''(?:\\.|[^\\])*?''' | \"\"\"(?:\\.|[^\\])*?\"\"\" | '(?:\\.|[^'\\])*' | "(?:\\.|[^"\\])*" )
+  | `(?:\\.|[^`\\])*`
+"""
+# These run other statements, so they commit piece by piece even without a semicolon of their own.
+_RUNS_STATEMENTS = r"(?i)\s*(CALL|EXECUTE|BEGIN|IF|LOOP|WHILE|REPEAT|FOR|CASE)\b"
+
+
+def quote_name(name: str) -> str:
+    return _quote(name, "`")
+
+
+def quote_string(value: str) -> str:
+    return _quote(value, "'")
+
+
+def _quote(value: str, mark: str) -> str:
+    # GoogleSQL escapes with backslashes only: a doubled quote is not an escape.
+    def escape(character: str) -> str:
+        if character in (mark, "\\"):
+            return "\\" + character
+        if "\ud800" <= character <= "\udfff":
+            raise InvalidArgument(f"{value!a} holds half of a surrogate pair, which BigQuery cannot store.")
+        return character if character.isprintable() else f"\\U{ord(character):08x}"
+
+    return mark + "".join(map(escape, value)) + mark
+
+
+def is_script(sql: str) -> bool:
+    """Whether ``sql`` may commit in several parts, so that a failure can leave it half applied."""
+    code = _code(sql, keep_names=False).strip("; \t\r\n")
+    return ";" in code or bool(re.match(_RUNS_STATEMENTS, code))
+
+
+def single_statement(sql: str, argument: str) -> str:
+    """``sql`` without its final semicolon, fit to stand inside another statement."""
+    code = _code(sql, keep_names=False)
+    end = len(code.rstrip("; \t\r\n"))
+    if not end or is_script(sql):
+        raise InvalidArgument(f"{argument} must be one statement or expression, not {sql[:200]!r}.")
+    return sql[:end]
+
+
+def dotted_names(sql: str) -> list[str]:
+    """Each ``a.b`` or ``a.b.c`` in ``sql`` that stands where a table can."""
+    keyword = r"(?i)\b(?:FROM|JOIN|INTO|INSERT|UPDATE|DELETE|MERGE|USING|TABLE|VIEW|EXISTS|CALL)\s+"
+    names = re.findall(keyword + r"(?=((?:`[^`]*`|[\w.:-])+))", _code(sql, keep_names=True))
+    return list(dict.fromkeys(name for name in names if "." in name))
+
+
+def _code(sql: str, *, keep_names: bool) -> str:
+    """``sql`` at the same length, with comments blanked and quoted text masked."""
+
+    def mask(match: re.Match[str]) -> str:
+        if keep_names and not match.lastgroup:
+            return match[0]
+        return (" " if match["comment"] else "?") * len(match[0])
+
+    return re.sub(_OPAQUE, mask, sql)

@@ -1,0 +1,146 @@
+"""What the operators that run BigQuery jobs share: the job options, deferring and cancelling."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from datetime import timedelta
+from typing import TYPE_CHECKING, Any
+
+from airflow.providers.common.compat.sdk import conf
+
+from airflow_iceberg_provider.operators.base import BigQueryIcebergBaseOperator, task_outcome
+
+if TYPE_CHECKING:
+    from airflow.providers.common.compat.sdk import Context
+
+    from airflow_iceberg_provider.managed.runner import JobRunner
+    from airflow_iceberg_provider.model.results import Result
+
+
+class BigQueryIcebergJobOperator(BigQueryIcebergBaseOperator):
+    """A retry never applies a write twice, and a cleared task runs again.
+
+    :param deferrable: Free the worker when a job lasts more than a few seconds.
+    :param poll_interval: The longest pause between two looks at a job, in seconds.
+    :param cancel_on_kill: Cancel the running job when the task is killed or times out.
+    :param labels: Labels for each job.
+    :param job_id_prefix: Set it where two deployments outside Composer share a project, a DAG id and a base URL.
+    :param job_config: More REST job settings, such as ``{"query": {"maximumBytesBilled": "1000000000"}}``.
+    """
+
+    template_fields: Sequence[str] = (
+        *BigQueryIcebergBaseOperator.template_fields,
+        *("labels", "job_id_prefix", "job_config"),
+    )
+
+    def __init__(
+        self,
+        *,
+        deferrable: bool = conf.getboolean("operators", "default_deferrable", fallback=False),
+        poll_interval: float = 5,
+        cancel_on_kill: bool = True,
+        labels: Mapping[str, str] | None = None,
+        job_id_prefix: str | None = None,
+        job_config: Mapping[str, Any] | None = None,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(**kwargs)
+        self.deferrable = deferrable
+        self.poll_interval = poll_interval
+        self.cancel_on_kill = cancel_on_kill
+        self.labels = labels
+        self.job_id_prefix = job_id_prefix
+        self.job_config = job_config
+        self._jobs: JobRunner | None = None
+        self._killed = False
+
+    def run_steps(self, jobs: JobRunner) -> Result:
+        """The operator's work. It runs again from the top after a deferral, and finds its steps by their job ids."""
+        raise NotImplementedError
+
+    def execute(self, context: Context, event: Mapping[str, Any] | None = None) -> dict[str, Any]:
+        from airflow_iceberg_provider.managed.runner import StillRunning
+
+        self._killed = False
+        with task_outcome():
+            jobs = self._start(context, event)
+            try:
+                return self.report(context, self.run_steps(jobs))
+            except StillRunning as running:
+                unfinished = running.jobs
+            finally:
+                # Threads of a task that was interrupted must submit nothing more.
+                jobs.stop(cancel=self._killed and self.cancel_on_kill)
+
+        from airflow_iceberg_provider.triggers import BigQueryIcebergJobTrigger
+
+        trigger = BigQueryIcebergJobTrigger(
+            jobs=unfinished,
+            poll_interval=jobs.options.poll_interval,
+            cancel_on_kill=self.cancel_on_kill,
+            **self.build_hook().arguments,
+        )
+        self.defer(trigger=trigger, method_name="execute", timeout=self._time_left(context))
+
+    def resume_execution(self, next_method: str, next_kwargs: dict[str, Any] | None, context: Context) -> Any:
+        time_left = self._time_left(context)
+        timed_out = "timeout" in str((next_kwargs or {}).get("error", "")).lower()
+        if next_method == "__fail__" and time_left and timed_out and self.cancel_on_kill:
+            # Airflow tells no trigger of a timeout. A stopped runner cancels the jobs that it finds, and sends none.
+            with suppress(Exception):
+                jobs = self._start(context, {"jobs": ()})
+                jobs.stop(cancel=True)
+                self.run_steps(jobs)
+        return super().resume_execution(next_method, next_kwargs, context)
+
+    def on_kill(self) -> None:
+        self._killed = True
+        if self._jobs:
+            self._jobs.stop(cancel=self.cancel_on_kill)
+
+    def _start(self, context: Context, event: Mapping[str, Any] | None) -> JobRunner:
+        from airflow_iceberg_provider.attempts import current_attempt
+        from airflow_iceberg_provider.managed import runner
+        from airflow_iceberg_provider.managed.work import JobOptions
+        from airflow_iceberg_provider.model.jobs import JobRef
+
+        options = JobOptions.parse(self.job_id_prefix, self.labels, self.job_config, self.poll_interval)
+        self._jobs = runner.JobRunner(
+            self.build_hook().cloud,
+            current_attempt(context, resumed=event is not None),
+            options,
+            patience=runner.PATIENCE if self.deferrable else None,
+            awaited=[JobRef(*job) for job in event["jobs"]] if event else (),
+        )
+        if self._killed:
+            self._jobs.stop(cancel=self.cancel_on_kill)
+        return self._jobs
+
+    def _time_left(self, context: Context) -> timedelta | None:
+        if not self.execution_timeout:
+            return None
+        began = context["ti"].start_date
+        spent = timedelta(seconds=time.time() - began.timestamp() if began else 0)
+        return max(self.execution_timeout - spent, timedelta(seconds=1))
+
+
+class BigQueryIcebergWriteOperator(BigQueryIcebergJobOperator):
+    """An operator that changes managed tables.
+
+    :param export_metadata: Export each changed table's metadata in the same task, so that other engines see the change.
+    """
+
+    def __init__(self, *, export_metadata: bool = False, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.export_metadata = export_metadata
+
+    def write(self, jobs: JobRunner) -> Result:
+        raise NotImplementedError
+
+    def run_steps(self, jobs: JobRunner) -> Result:
+        from airflow_iceberg_provider.managed.export import export_written
+
+        result = self.write(jobs)
+        return export_written(jobs, result) if self.export_metadata else result

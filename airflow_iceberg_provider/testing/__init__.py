@@ -1,0 +1,1 @@
+"""Run a DAG in this process, for tests and the demo."""

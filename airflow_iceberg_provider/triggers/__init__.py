@@ -1,0 +1,5 @@
+"""Triggers. Their paths under this package are stored in Airflow's database, so the names here never change."""
+
+from airflow_iceberg_provider.triggers.jobs import BigQueryIcebergJobTrigger
+
+__all__ = ["BigQueryIcebergJobTrigger"]

@@ -1,0 +1,44 @@
+"""What the triggers share: their stored form, and staying off the event loop."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+from airflow.triggers.base import BaseTrigger
+
+from airflow_iceberg_provider.hooks import BigQueryIcebergHook
+
+Reply = TypeVar("Reply")
+
+
+class BigQueryIcebergBaseTrigger(BaseTrigger):
+    """Takes the connection arguments of :class:`~airflow_iceberg_provider.hooks.BigQueryIcebergHook`.
+
+    A subclass passes its own arguments on as ``own``, and is stored with them.
+    """
+
+    def __init__(
+        self,
+        own: dict[str, Any],
+        *,
+        gcp_conn_id: str = "google_cloud_default",
+        impersonation_chain: str | Sequence[str] | None = None,
+        project_id: str | None = None,
+        location: str | None = None,
+    ) -> None:
+        super().__init__()
+        self.hook = BigQueryIcebergHook(gcp_conn_id, impersonation_chain, project_id, location)
+        self._arguments = own | self.hook.arguments
+
+    def serialize(self) -> tuple[str, dict[str, Any]]:
+        module = type(self).__module__
+        public = __package__ if module.startswith(f"{__package__}.") else module
+        return f"{public}.{type(self).__name__}", dict(self._arguments)
+
+
+async def off_loop(work: Callable[[], Reply]) -> Reply:
+    """Run synchronous code in a thread. It is asgiref's, because Airflow 3 can look up a connection only there."""
+    from asgiref.sync import sync_to_async
+
+    return await sync_to_async(work, thread_sensitive=False)()
