@@ -1,0 +1,110 @@
+"""The log of requests, and the faults that a test plants in them."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
+from urllib.parse import urlencode
+
+from airflow_iceberg_provider.sandbox.api import ApiError, Request, Resource, split_multipart
+
+_REASONS = {
+    400: "invalid",
+    401: "authError",
+    403: "accessDenied",
+    404: "notFound",
+    409: "duplicate",
+    412: "conditionNotMet",
+    429: "rateLimitExceeded",
+    500: "internalError",
+    502: "badGateway",
+}
+
+
+@dataclass(eq=False)
+class Exchange:
+    """A request and its reply. `status` is 0 until the reply is sent, and stays 0 if it is dropped."""
+
+    operation: str
+    method: str
+    path: str
+    query: dict[str, str] = field(default_factory=dict)
+    headers: dict[str, str] = field(default_factory=dict, repr=False)
+    body: bytes = field(default=b"", repr=False)
+    identity: str | None = None
+    batched: bool = False
+    status: int = 0
+    response_bytes: int = 0
+    # The JSON that was sent back; the content of a download is not kept.
+    reply: bytes = field(default=b"", repr=False)
+
+    @property
+    def json(self) -> Resource:
+        """The resource that the request carried, which for an upload leaves out the content."""
+        if self.query.get("uploadType") == "media" or "upload_id" in self.query:
+            return {}
+        if self.query.get("uploadType") == "multipart":
+            return Request(body=split_multipart(self.headers.get("content-type", ""), self.body)[0][1]).json
+        return Request(body=self.body).json
+
+
+@dataclass(eq=False)
+class Fault:
+    """See `Sandbox.inject`. `hits` counts the requests that it has struck."""
+
+    operation: str
+    status: int | None
+    reason: str | None
+    message: str | None
+    times: int | None
+    skip: int
+    match: str | Callable[[Exchange], object] | None
+    after: bool
+    hang: float
+    drop: bool
+    call: Callable[[], object] | None
+    hits: int = 0
+
+    @property
+    def error(self) -> ApiError | None:
+        if self.status is None:
+            return None
+        reason = self.reason or _REASONS.get(self.status, "backendError")
+        return ApiError(self.status, reason, self.message or f"Injected {reason} in {self.operation}.")
+
+    def strikes(self, exchange: Exchange) -> bool:
+        if self.hits == self.times or not fnmatchcase(exchange.operation, self.operation):
+            return False
+        if not self._matches(exchange):
+            return False
+        if self.skip:
+            self.skip -= 1
+            return False
+        self.hits += 1
+        return True
+
+    def _matches(self, exchange: Exchange) -> bool:
+        if not isinstance(self.match, str):
+            return self.match is None or bool(self.match(exchange))
+        query = urlencode(exchange.query, quote_via=lambda text, *_: str(text))
+        return self.match in f"{exchange.path}?{query}" or self.match.encode() in exchange.body
+
+
+class Traffic:
+    def __init__(self) -> None:
+        self.latency = 0.0
+        self.recording = True
+        self.requests: list[Exchange] = []
+        self.faults: list[Fault] = []
+        # Bugs in the sandbox itself, or in a fault's callable.
+        self.crashes: list[Exception] = []
+        self._lock = threading.Lock()
+
+    def admit(self, exchange: Exchange) -> Fault | None:
+        """Log a request, and return the first fault that strikes it."""
+        with self._lock:
+            if self.recording:
+                self.requests.append(exchange)
+            return next((fault for fault in tuple(self.faults) if fault.strikes(exchange)), None)

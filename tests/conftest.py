@@ -1,0 +1,75 @@
+"""Keeps the suite away from the user's Airflow home, their Google credentials and the network."""
+
+import atexit
+import ipaddress
+import os
+import shutil
+import sys
+import tempfile
+from pathlib import Path
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+pytest_plugins = ["airflow_iceberg_provider.sandbox.fixture", "tests.support.airflow"]
+
+
+def isolate_environment():
+    home = tempfile.mkdtemp(prefix="airflow-iceberg-tests-")
+    owner = os.getpid()
+    # A forked child must not take the parent's home with it.
+    atexit.register(lambda: os.getpid() == owner and shutil.rmtree(home, ignore_errors=True))
+    inherited = ("AIRFLOW_", "GOOGLE_", "GCLOUD_", "CLOUDSDK_", "PYICEBERG_")
+    for name in list(os.environ):
+        if name.startswith(inherited) or name.endswith("_EMULATOR_HOST"):
+            del os.environ[name]
+    os.environ.update(
+        AIRFLOW_HOME=home,
+        AIRFLOW__CORE__LOAD_EXAMPLES="false",
+        CLOUDSDK_CONFIG=f"{home}/gcloud",
+        NO_GCE_CHECK="true",
+        # A proxy would carry requests past the audit hook.
+        NO_PROXY="*",
+        no_proxy="*",
+    )
+
+
+def is_loopback(host):
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"
+
+
+def refuse_other_hosts(event, arguments):
+    """Sees Python's sockets only: gRPC and pyarrow open their own."""
+    if event in ("socket.connect", "socket.sendto") and isinstance(arguments[1], tuple):
+        host = arguments[1][0]
+    elif event == "socket.getaddrinfo" and arguments[0] and arguments[1]:
+        host = os.fsdecode(arguments[0])
+    else:
+        return
+    if not is_loopback(host):
+        # Not an OSError, which clients would retry.
+        raise RuntimeError(f"Tests may reach loopback only, not {host}")
+
+
+isolate_environment()
+sys.addaudithook(refuse_other_hosts)
+settings.register_profile(
+    "suite", derandomize=True, deadline=None, database=None, suppress_health_check=[HealthCheck.too_slow]
+)
+settings.load_profile("suite")
+
+
+@pytest.fixture
+def sandbox(iceberg_sandbox):
+    return iceberg_sandbox
+
+
+@pytest.fixture(scope="session")
+def corpus():
+    folder = Path(__file__).resolve().parents[2] / "shared" / "corpus"
+    if not folder.is_dir():
+        pytest.skip("The corpus of real tables is not beside this checkout")
+    return folder
