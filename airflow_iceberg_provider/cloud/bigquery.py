@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from google.api_core.client_info import ClientInfo
 from google.cloud import bigquery
@@ -14,6 +14,7 @@ from airflow_iceberg_provider.cloud.calls import TIMEOUT, Clients
 from airflow_iceberg_provider.model.errors import NotFound
 from airflow_iceberg_provider.model.ids import DatasetId, TableId
 from airflow_iceberg_provider.model.jobs import Job, JobRef
+from airflow_iceberg_provider.model.schema import Schema, parse_schema
 from airflow_iceberg_provider.model.tables import Resource, Table
 
 if TYPE_CHECKING:
@@ -21,6 +22,11 @@ if TYPE_CHECKING:
 
 # The client's own retries are off: they run for ten minutes, and resubmit failed jobs under new ids.
 _ONCE: dict[str, Any] = {"retry": None, "timeout": TIMEOUT}
+
+
+class DryRun(NamedTuple):
+    location: str
+    schema: Schema
 
 
 class BigQuery:
@@ -97,12 +103,13 @@ class BigQuery:
 
         return _job(self._clients.call(f"submit job {ref}", insert))
 
-    def dry_run_location(self, configuration: Resource) -> str | None:
-        """Where BigQuery would run a query."""
+    def dry_run(self, configuration: Resource, location: str | None = None) -> DryRun:
         settings = bigquery.QueryJobConfig.from_api_repr({**configuration, "dryRun": True})
         sql = configuration["query"]["query"]
-        job = self._clients.call("dry-run the SQL", lambda c: c.query(sql, settings, job_retry=None, **_ONCE))
-        return job.location and str(job.location)
+        job = self._clients.call(
+            "check the SQL", lambda c: c.query(sql, settings, location=location, job_retry=None, **_ONCE)
+        )
+        return DryRun(job.location, parse_schema(job.schema or (), "the query's result"))
 
     def cancel_job(self, ref: JobRef) -> None:
         """Ask for a job to stop. It may succeed all the same."""

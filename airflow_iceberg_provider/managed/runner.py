@@ -108,7 +108,7 @@ class JobRunner:
                 self._cancel(ref)
 
     def _plan(self, plan: Callable[[], Work | None], slot: JobRef) -> Work | Job | None:
-        self._require_running()
+        self.require_running()
         try:
             return plan()
         except IcebergError:
@@ -131,7 +131,7 @@ class JobRunner:
         labels = {**self.options.labels, **chain.attempt_labels(self.attempt), chain.WORK: work.digest, **work.notes}
         # Recorded first, so that a kill during the request cancels the job too.
         self._in_flight.add(ref)
-        self._require_running()
+        self.require_running()
         log.info("Submitting job %s. %s", ref, work.configuration.get("query", {}).get("query", "")[:2000])
         try:
             job = self.cloud.bigquery.insert_job(ref, self.options.configure(work) | {"labels": labels}, work.upload)
@@ -151,7 +151,7 @@ class JobRunner:
         while not job.done:
             if self._cancelling:
                 self._cancel(job.ref)
-            self._require_running()
+            self.require_running()
             waited = time.monotonic() - began
             if self._patience is not None and waited >= self._patience:
                 raise StillRunning(job.ref)
@@ -174,7 +174,7 @@ class JobRunner:
         except IcebergError as error:
             log.warning("%s The job runs on.", error)
 
-    def _require_running(self) -> None:
+    def require_running(self) -> None:
         if self._stopped:
             raise IcebergError("The task was stopped. A retry will go on from the jobs that it had submitted.")
 

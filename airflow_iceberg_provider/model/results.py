@@ -34,6 +34,11 @@ class Result:
     # Further tables that the same task changed.
     others: tuple[Result, ...] = field(default=(), compare=False)
 
+    @property
+    def results(self) -> tuple[Result, ...]:
+        """One for each table."""
+        return (self, *self.others)
+
     def to_json(self) -> dict[str, Any]:
         values = {key: value for key, value in vars(self).items() if key not in ("job", "schema", "inputs", "others")}
         return values | {"schema_changes": list(self.schema_changes)}

@@ -1,0 +1,19 @@
+"""Operators. Importing them loads no Google client: each imports its work when it runs."""
+
+from airflow_iceberg_provider.operators.alter import BigQueryIcebergAlterTableOperator
+from airflow_iceberg_provider.operators.create import BigQueryIcebergCreateTableOperator
+from airflow_iceberg_provider.operators.dml import BigQueryIcebergDMLOperator
+from airflow_iceberg_provider.operators.drop import BigQueryIcebergDropTableOperator
+from airflow_iceberg_provider.operators.export import (
+    BigQueryIcebergExportDatasetOperator,
+    BigQueryIcebergExportMetadataOperator,
+)
+
+__all__ = [
+    "BigQueryIcebergAlterTableOperator",
+    "BigQueryIcebergCreateTableOperator",
+    "BigQueryIcebergDMLOperator",
+    "BigQueryIcebergDropTableOperator",
+    "BigQueryIcebergExportDatasetOperator",
+    "BigQueryIcebergExportMetadataOperator",
+]

@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from airflow.providers.common.compat.sdk import Context
 
     from airflow_iceberg_provider.hooks import BigQueryIcebergHook
+    from airflow_iceberg_provider.model.datasets import DatasetResult
     from airflow_iceberg_provider.model.results import Result
 
 
@@ -44,15 +45,15 @@ class BigQueryIcebergBaseOperator(BaseOperator):
 
         return BigQueryIcebergHook(self.gcp_conn_id, self.impersonation_chain, self.project_id, self.location)
 
-    def report(self, context: Context, result: Result) -> dict[str, Any]:
+    def report(self, context: Context, result: Result | DatasetResult) -> dict[str, Any]:
         """Tell the declared outlets what the task did, and give its return value."""
-        self._results = (result, *result.others)
-        extra = {key: getattr(result, key) for key in ("table", "metadata_uri", "snapshot_id")}
-        if result.metadata_uri:
-            for outlet in self.outlets:
-                if hasattr(outlet, "uri"):
-                    context["outlet_events"][outlet].extra.update(extra)
-        return result.to_json()
+        self._results = result.results
+        value = result.to_json()
+        extra = {key: value[key] for key in ("table", "metadata_uri", "snapshot_id", "tables") if value.get(key)}
+        for outlet in self.outlets:
+            if hasattr(outlet, "uri"):
+                context["outlet_events"][outlet].extra.update(extra)
+        return value
 
 
 @contextmanager

@@ -8,7 +8,7 @@ from contextlib import suppress
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any
 
-from airflow.providers.common.compat.sdk import conf
+from airflow.providers.common.compat.sdk import TaskDeferred, conf
 
 from airflow_iceberg_provider.operators.base import BigQueryIcebergBaseOperator, task_outcome
 
@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from airflow.providers.common.compat.sdk import Context
 
     from airflow_iceberg_provider.managed.runner import JobRunner
+    from airflow_iceberg_provider.model.datasets import DatasetResult
     from airflow_iceberg_provider.model.results import Result
 
 
@@ -56,7 +57,7 @@ class BigQueryIcebergJobOperator(BigQueryIcebergBaseOperator):
         self._jobs: JobRunner | None = None
         self._killed = False
 
-    def run_steps(self, jobs: JobRunner) -> Result:
+    def run_steps(self, jobs: JobRunner) -> Result | DatasetResult:
         """The operator's work. It runs again from the top after a deferral, and finds its steps by their job ids."""
         raise NotImplementedError
 
@@ -76,13 +77,15 @@ class BigQueryIcebergJobOperator(BigQueryIcebergBaseOperator):
 
         from airflow_iceberg_provider.triggers import BigQueryIcebergJobTrigger
 
+        # The jobs are the trigger's now: a signal that reaches this process as it exits must not cancel them.
+        self._jobs = None
         trigger = BigQueryIcebergJobTrigger(
             jobs=unfinished,
             poll_interval=jobs.options.poll_interval,
             cancel_on_kill=self.cancel_on_kill,
             **self.build_hook().arguments,
         )
-        self.defer(trigger=trigger, method_name="execute", timeout=self._time_left(context))
+        raise TaskDeferred(trigger=trigger, method_name="execute", timeout=self._time_left(context))
 
     def resume_execution(self, next_method: str, next_kwargs: dict[str, Any] | None, context: Context) -> Any:
         time_left = self._time_left(context)

@@ -1,0 +1,198 @@
+"""Changing a managed table's columns, in a way that can be run twice."""
+
+from __future__ import annotations
+
+import json
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, replace
+from functools import partial
+
+from airflow_iceberg_provider.managed.columns import check_columns, is_widening, name_problems
+from airflow_iceberg_provider.managed.policy_tags import set_policy_tags
+from airflow_iceberg_provider.managed.runner import JobRunner
+from airflow_iceberg_provider.managed.work import Work
+from airflow_iceberg_provider.model.arguments import text, texts
+from airflow_iceberg_provider.model.errors import InvalidArgument, Refused
+from airflow_iceberg_provider.model.jobs import Job
+from airflow_iceberg_provider.model.results import Result
+from airflow_iceberg_provider.model.schema import Column, Schema, by_key, parse_schema
+from airflow_iceberg_provider.model.sql import quote_name
+from airflow_iceberg_provider.model.tables import MANAGED, Table
+
+# A statement ends with what it changes, in words, for the try that finds its job after the table has changed.
+_CHANGES = "\n-- changes: "
+
+# The clause of an ALTER TABLE, and the same in words.
+Action = tuple[str, str]
+
+
+@dataclass(frozen=True)
+class Changes:
+    """``widen`` and ``relax`` name columns as they are called after ``rename``."""
+
+    rename: tuple[tuple[str, str], ...] = ()
+    add: Schema = ()
+    drop: tuple[str, ...] = ()
+    widen: Schema = ()
+    relax: tuple[str, ...] = ()
+
+    @classmethod
+    def parse(cls, *, rename: object, add: object, drop: object, widen: object, relax: object) -> Changes:
+        if not isinstance(rename, Mapping | None):
+            raise InvalidArgument(f"rename_columns must be a dictionary of old and new names, not {rename!r}.")
+        if isinstance(widen, Mapping):
+            widen = [{"name": name, "type": type_name} for name, type_name in widen.items()]
+        changes = cls(
+            tuple((text(old, "rename_columns"), text(new, "rename_columns")) for old, new in (rename or {}).items()),
+            parse_schema(add or (), "add_columns"),
+            texts(drop, "drop_columns"),
+            parse_schema(widen or (), "widen_columns"),
+            texts(relax, "relax_columns"),
+        )
+        changes._check()
+        return changes
+
+    def _check(self) -> None:
+        if self == Changes():
+            raise InvalidArgument("There is nothing to alter. Give columns to add, rename, drop, widen or relax.")
+        for columns in filter(None, (self.add, self.widen)):
+            check_columns(columns)
+        for _, new in self.rename:
+            for problem in name_problems(new):
+                raise InvalidArgument(f"The new name {new!r} {problem}.")
+        renamed = [name for old, new in self.rename for name in {old.lower(), new.lower()}]
+        uses = Counter([*renamed, *by_key(self.add), *{name.lower() for name in self.drop}])
+        retyped = {*by_key(self.widen), *(name.lower() for name in self.relax)}
+        uses.update(retyped - {new.lower() for _, new in self.rename})
+        if twice := [name for name, times in uses.items() if times > 1]:
+            raise InvalidArgument(
+                f"Two changes name {', '.join(map(repr, twice))}, so a second run would not leave the table as the "
+                "first did. Use a column's new name to widen or relax it, and put other changes in separate tasks."
+            )
+
+
+def alter_table(jobs: JobRunner, table: Table, changes: Changes, steps: Iterable[str] = ()) -> Result:
+    """``steps`` are looked up even where ``changes`` has nothing for them."""
+    actions: dict[str, list[Action]] = {step: [] for step in steps} | plan_actions(table.require(MANAGED), changes)
+    ran = [jobs.run(step, table.location, partial(_work, table, todo)) for step, todo in actions.items()]
+    done = [job for job in ran if job]
+    after = jobs.cloud.bigquery.get_table(table.id) if done else table
+    tagged = set_policy_tags(jobs.cloud.bigquery, after, changes.add)
+    return Result(
+        table=str(table.id),
+        job_id=done[-1].ref.id if done else None,
+        changed=bool(done) or tagged is not after,
+        schema_changes=tuple(words for job in done for words in described_changes(job)),
+        job=done[-1] if done else None,
+        schema=tagged.schema,
+    )
+
+
+def add_columns_work(table: Table, columns: Iterable[Column]) -> Work | None:
+    """The statement that adds those of ``columns`` that the table lacks."""
+    return _work(table, list(_add(table, by_key(table.schema), columns)))
+
+
+def described_changes(job: Job) -> tuple[str, ...]:
+    """What a statement from this module changed, in words."""
+    _, marker, words = job.sql.rpartition(_CHANGES)
+    return tuple(json.loads(words)) if marker else ()
+
+
+def plan_actions(table: Table, changes: Changes) -> dict[str, list[Action]]:
+    """What is left to do, for each step that ``changes`` has. It is all checked before the first statement runs."""
+    columns = by_key(table.schema)
+    # A statement for each kind of action, because BigQuery does not let every kind share one.
+    steps = {
+        "rename": _rename(table, columns, changes.rename),
+        "add": _add(table, columns, changes.add),
+        "drop": _drop(table, columns, changes.drop),
+        "widen": _widen(table, columns, changes.widen),
+        "relax": _relax(table, columns, changes.relax),
+    }
+    return {step: list(actions) for step, actions in steps.items() if getattr(changes, step)}
+
+
+def _work(table: Table, actions: list[Action]) -> Work | None:
+    if not actions:
+        return None
+    clauses, words = zip(*actions, strict=True)
+    return Work.query(f"ALTER TABLE {table.id.sql}\n" + ",\n".join(clauses) + _CHANGES + json.dumps(words))
+
+
+def _rename(table: Table, columns: dict[str, Column], renames: Iterable[tuple[str, str]]) -> Iterator[Action]:
+    for old, new in renames:
+        if new.lower() in columns and old.lower() not in columns:
+            continue
+        column = _column(table, columns, old)
+        if column.name == new:
+            continue
+        if new.lower() in columns and new.lower() != column.key:
+            raise Refused(f"{table.id} has both {old!r} and {new!r}, so one cannot be renamed to the other.")
+        _require_plain(table, column, "renamed")
+        columns[new.lower()] = replace(columns.pop(column.key), name=new)
+        yield f"RENAME COLUMN {quote_name(column.name)} TO {quote_name(new)}", f"renamed {column.name} to {new}"
+
+
+def _add(table: Table, columns: dict[str, Column], added: Iterable[Column]) -> Iterator[Action]:
+    for column in added:
+        if found := columns.get(column.key):
+            if found.type_sql.lower() != column.type_sql.lower():
+                raise Refused(f"{table.id} already has {found.name!r} as {found.type_sql}, not {column.type_sql}.")
+        elif column.mode == "REQUIRED":
+            raise Refused(f"The new column {column.name!r} cannot be REQUIRED: the rows of {table.id} have no value.")
+        else:
+            columns[column.key] = column
+            yield f"ADD COLUMN IF NOT EXISTS {column.definition}", f"added {column.name} {column.type_sql}"
+
+
+def _drop(table: Table, columns: dict[str, Column], names: Iterable[str]) -> Iterator[Action]:
+    for name in names:
+        _require_top_level(name)
+        if column := columns.pop(name.lower(), None):
+            _require_plain(table, column, "dropped")
+            yield f"DROP COLUMN IF EXISTS {quote_name(column.name)}", f"dropped {column.name}"
+    if not columns:
+        raise Refused(f"That would drop every column of {table.id}. Drop the table instead.")
+
+
+def _widen(table: Table, columns: dict[str, Column], widened: Iterable[Column]) -> Iterator[Action]:
+    for new in widened:
+        old = _column(table, columns, new.name)
+        if old.declared_type == new.declared_type:
+            continue
+        if not is_widening(old, new):
+            raise Refused(
+                f"{old.name!r} of {table.id} cannot go from {old.declared_type} to {new.declared_type}. Iceberg only "
+                "lets NUMERIC gain precision at the same scale, and STRING or BYTES gain length. Add a new column."
+            )
+        yield (
+            f"ALTER COLUMN {quote_name(old.name)} SET DATA TYPE {new.declared_type}",
+            f"widened {old.name} from {old.declared_type} to {new.declared_type}",
+        )
+
+
+def _relax(table: Table, columns: dict[str, Column], names: Iterable[str]) -> Iterator[Action]:
+    for column in dict.fromkeys(_column(table, columns, name) for name in names):
+        # DROP NOT NULL fails on a column that is already nullable.
+        if column.mode == "REQUIRED":
+            yield f"ALTER COLUMN {quote_name(column.name)} DROP NOT NULL", f"relaxed {column.name}"
+
+
+def _column(table: Table, columns: dict[str, Column], name: str) -> Column:
+    _require_top_level(name)
+    if name.lower() not in columns:
+        raise Refused(f"{table.id} has no column {name!r}. It has {', '.join(list(columns)[:50])}.")
+    return columns[name.lower()]
+
+
+def _require_top_level(name: str) -> None:
+    if "." in name:
+        raise InvalidArgument(f"{name!r} is a nested field, and BigQuery alters top-level columns only.")
+
+
+def _require_plain(table: Table, column: Column, verb: str) -> None:
+    partition = table.resource.get("timePartitioning", {}).get("field", "")
+    if column.key in (name.lower() for name in (partition, *table.resource.get("clustering", {}).get("fields", ()))):
+        raise Refused(f"{table.id} is partitioned or clustered by {column.name!r}, so it cannot be {verb}.")

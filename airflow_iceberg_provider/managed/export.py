@@ -1,0 +1,117 @@
+"""``EXPORT TABLE METADATA``, and finding the file that it wrote, which the job does not name."""
+
+from __future__ import annotations
+
+import re
+import time
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+from airflow_iceberg_provider.cloud.metadata import read_metadata
+from airflow_iceberg_provider.managed.runner import JobRunner
+from airflow_iceberg_provider.managed.work import Work
+from airflow_iceberg_provider.model.errors import IcebergError
+from airflow_iceberg_provider.model.ids import TableId
+from airflow_iceberg_provider.model.jobs import Job, digest
+from airflow_iceberg_provider.model.results import Result
+from airflow_iceberg_provider.model.tables import MANAGED, Table
+from airflow_iceberg_provider.model.uris import GcsUri
+
+if TYPE_CHECKING:
+    from airflow_iceberg_provider.cloud.storage import Storage, StoredObject
+
+# Compaction retires the files that an old export names. Under a day, so that a daily schedule never slips a run.
+MAX_EXPORT_AGE = 23 * 3600
+
+# A note on the job: the version of the newest export before it, or 0.
+_PREVIOUS = "iceberg-previous"
+
+
+def export_table(jobs: JobRunner, table: Table, *, only_if_changed: bool = False, step: str = "export") -> Result:
+    storage, folder = jobs.cloud.storage, table.storage_uri
+    seen: dict[int, StoredObject] = {}
+
+    def plan() -> Work | None:
+        seen.update(recent_exports(storage, folder))
+        previous = max(seen, default=0)
+        if only_if_changed and previous and _is_current(table, seen[previous]):
+            return None
+        # A file is named for its second, so an export in the same second would collide with the last one.
+        jobs.sleep(min(1, max(0, previous + 1 - time.time())))
+        return Work.query(f"EXPORT TABLE METADATA FROM {table.id.sql}", {_PREVIOUS: str(previous)})
+
+    job = jobs.run(f"{step}_{digest(str(table.id))}", table.location, plan)
+    previous = int(job.labels[_PREVIOUS]) if job else max(seen)
+    files = _exports_from(storage, folder, previous) if job else seen
+    produced = job and _produced(job, files, previous)
+    file = produced or files.get(previous)
+    if job and produced and only_if_changed and step == "export":
+        # A write during the export may be missing from the file, and yet look older than it to the next run.
+        table = jobs.cloud.bigquery.get_table(table.id)
+        if job.created <= _modified(table) < produced.created:
+            return export_table(jobs, table, step="reexport")
+    return Result(
+        table=str(table.id),
+        job_id=job and job.ref.id,
+        metadata_uri=file and str(file.uri),
+        previous_metadata_uri=str(folder / f"metadata/v{previous}.metadata.json") if previous else None,
+        snapshot_id=file and _snapshot_id(storage, file),
+        changed=bool(produced),
+        confirmed=file and True,
+        job=job,
+        schema=table.schema,
+    )
+
+
+def export_written(jobs: JobRunner, written: Result) -> Result:
+    """``written``, with an export of each managed table in it."""
+
+    def export(result: Result) -> Result:
+        table = jobs.cloud.bigquery.find_table(TableId.parse(result.table, None)) if result.table else None
+        if not (table and table.kind == MANAGED):
+            return result
+        exported = export_table(jobs, table)
+        keys = ("metadata_uri", "previous_metadata_uri", "snapshot_id", "confirmed", "schema")
+        return replace(result, **{key: getattr(exported, key) for key in keys})
+
+    return replace(export(written), others=tuple(map(export, written.others)))
+
+
+def recent_exports(storage: Storage, folder: GcsUri) -> dict[int, StoredObject]:
+    """The newest export, by version, and perhaps a few before it. The hint can lag, so it only narrows the listing."""
+    hint = re.search(rb"\d{10}", storage.read(folder / "metadata/version-hint.text") or b"")
+    return (hint and _exports_from(storage, folder, int(hint[0]))) or _exports_from(storage, folder, 0)
+
+
+def _exports_from(storage: Storage, folder: GcsUri, version: int) -> dict[int, StoredObject]:
+    prefix = folder / "metadata/v"
+    files = storage.objects(prefix, start=f"{prefix.name}{version}", shallow=True)
+    named = ((re.fullmatch(r"v([1-9]\d*)\.metadata\.json", file.uri.basename), file) for file in files)
+    return {int(match[1]): file for match, file in named if match and int(match[1]) >= version}
+
+
+def _produced(job: Job, files: dict[int, StoredObject], previous: int) -> StoredObject | None:
+    """BigQuery may write no file for an unchanged table, and others may export too."""
+    new = [file for version, file in sorted(files.items()) if version > previous or file.created > job.created]
+    during = [file for file in new if file.created <= job.ended + 0.5]
+    return during[-1] if during else next(iter(new), None)
+
+
+def _snapshot_id(storage: Storage, file: StoredObject) -> str | None:
+    metadata = read_metadata(storage, file)
+    # Another export in the same second has written the name again.
+    if metadata is None and (again := storage.find(file.uri)):
+        metadata = read_metadata(storage, again)
+    if metadata is None:
+        raise IcebergError(f"The export {file.uri} was deleted before it could be read. Export the table again.")
+    return metadata.snapshot_id
+
+
+def _modified(table: Table) -> float:
+    return int(table.resource["lastModifiedTime"]) / 1000
+
+
+def _is_current(table: Table, export: StoredObject) -> bool:
+    # Streamed rows do not move the modification time, and can be missing from an export for 90 minutes.
+    unchanged = _modified(table) < export.created and "streamingBuffer" not in table.resource
+    return unchanged and time.time() - export.created < MAX_EXPORT_AGE

@@ -1,0 +1,85 @@
+"""Many tables in one task: which of them, and how it went."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Mapping
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from typing import Any
+
+from airflow_iceberg_provider.model.arguments import texts
+from airflow_iceberg_provider.model.errors import IcebergError, PermanentError
+from airflow_iceberg_provider.model.results import Result
+
+log = logging.getLogger(__name__)
+
+_NAMED_FAILURES = 20
+
+
+@dataclass(frozen=True)
+class Selection:
+    """Shell-style patterns, in any letter case."""
+
+    include: tuple[str, ...] = ()
+    exclude: tuple[str, ...] = ()
+
+    @classmethod
+    def parse(cls, include: object, exclude: object) -> Selection:
+        return cls(texts(include or None, "include"), texts(exclude or None, "exclude"))
+
+    def takes(self, *names: str) -> bool:
+        """Whether a table that goes by any of ``names`` is chosen."""
+
+        def matches(patterns: tuple[str, ...]) -> bool:
+            return any(fnmatchcase(name.lower(), pattern.lower()) for name in names for pattern in patterns)
+
+        return (not self.include or matches(self.include)) and not matches(self.exclude)
+
+
+@dataclass(frozen=True)
+class DatasetResult:
+    results: tuple[Result, ...]
+    failures: Mapping[str, IcebergError]
+
+    @property
+    def changed(self) -> bool:
+        return any(result.changed for result in self.results)
+
+    def raise_failures(self) -> None:
+        if not self.failures:
+            return
+        lines = [f"{name}: {error}" for name, error in list(self.failures.items())[:_NAMED_FAILURES]]
+        if rest := list(self.failures)[_NAMED_FAILURES:]:
+            lines.append(f"Also {', '.join(rest)}.")
+        hopeless = all(isinstance(error, PermanentError) for error in self.failures.values())
+        total = len(self.failures) + len(self.results)
+        raise (PermanentError if hopeless else IcebergError)(
+            "\n".join([f"{len(self.failures)} of {total} tables failed. The others are done.", *lines])
+        )
+
+    def to_json(self) -> dict[str, Any]:
+        """The keys of a single result, the number of tables, and the names of the changed ones by dataset."""
+        changed: dict[str, list[str]] = {}
+        for result in self.results:
+            if result.changed and result.table:
+                dataset, _, name = result.table.rpartition(".")
+                changed.setdefault(dataset, []).append(name)
+        return Result(changed=self.changed).to_json() | {"tables": len(self.results), "changed_tables": changed}
+
+
+def summarize(outcomes: Mapping[str, Result | IcebergError]) -> DatasetResult:
+    """Log a line for each table."""
+    width = max(map(len, ["table", *outcomes]))
+    lines = [f"{'table':{width}}  {'outcome':9}  detail"]
+    for name, outcome in sorted(outcomes.items()):
+        if isinstance(outcome, Result):
+            state, detail = "changed" if outcome.changed else "unchanged", outcome.metadata_uri or "no metadata file"
+        else:
+            state, detail = "FAILED", str(outcome)
+        lines.append(f"{name:{width}}  {state:9}  {detail}")
+    log.info("Summary of %d tables:\n%s", len(outcomes), "\n".join(lines))
+    return DatasetResult(
+        tuple(outcome for outcome in outcomes.values() if isinstance(outcome, Result)),
+        {name: outcome for name, outcome in outcomes.items() if not isinstance(outcome, Result)},
+    )

@@ -1,0 +1,83 @@
+"""Create a managed table."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+from airflow_iceberg_provider.operators.sql_files import BigQueryIcebergSQLOperator
+
+if TYPE_CHECKING:
+    from airflow_iceberg_provider.managed.runner import JobRunner
+    from airflow_iceberg_provider.model.results import Result
+
+
+class BigQueryIcebergCreateTableOperator(BigQueryIcebergSQLOperator):
+    """Create a managed Iceberg table from a schema, from Parquet files' columns, or from a query.
+
+    :param table: ``[project.]dataset.table``.
+    :param storage_uri: An empty Cloud Storage folder outside any other table's.
+    :param biglake_connection_id: ``[project.]location.name``, or ``DEFAULT``.
+    :param schema_fields: Columns in BigQuery's JSON form. With ``sql``, they match the query's by position.
+    :param schema_from_parquet: Take the columns from these files, without loading them.
+    :param sql: A query, or a ``.sql`` file, that fills the table.
+    :param partition_by: A DATE, DATETIME or TIMESTAMP column, or ``hour()``, ``day()``, ``month()`` or ``year()`` of it.
+    :param cluster_fields: Up to four columns.
+    :param description: The table's description.
+    :param table_labels: The table's labels.
+    :param if_exists: ``verify`` (the default without ``sql``), ``evolve``, ``replace`` or ``fail``.
+    """
+
+    template_fields: Sequence[str] = (
+        *("table", "storage_uri", "biglake_connection_id", "schema_fields", "schema_from_parquet", "sql"),
+        *("partition_by", "cluster_fields", "description", "table_labels", "if_exists"),
+        *BigQueryIcebergSQLOperator.template_fields,
+    )
+
+    def __init__(
+        self,
+        *,
+        table: str,
+        storage_uri: str,
+        biglake_connection_id: str,
+        schema_fields: Sequence[Any] | str | None = None,
+        schema_from_parquet: str | Sequence[str] | None = None,
+        sql: str | None = None,
+        partition_by: str | Mapping[str, str] | None = None,
+        cluster_fields: str | Sequence[str] | None = None,
+        description: str | None = None,
+        table_labels: Mapping[str, str] | None = None,
+        if_exists: str | None = None,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(**kwargs)
+        self.table = table
+        self.storage_uri = storage_uri
+        self.biglake_connection_id = biglake_connection_id
+        self.schema_fields = schema_fields
+        self.schema_from_parquet = schema_from_parquet
+        self.sql = sql
+        self.partition_by = partition_by
+        self.cluster_fields = cluster_fields
+        self.description = description
+        self.table_labels = table_labels
+        self.if_exists = if_exists
+
+    def write(self, jobs: JobRunner) -> Result:
+        from airflow_iceberg_provider.managed.create import create_table
+        from airflow_iceberg_provider.managed.spec import TableSpec
+
+        spec = TableSpec.parse(
+            jobs.cloud.project,
+            table=self.table,
+            storage_uri=self.storage_uri,
+            connection=self.biglake_connection_id,
+            schema_fields=self.schema_fields,
+            parquet=self.schema_from_parquet,
+            sql=self.sql,
+            partition_by=self.partition_by,
+            cluster_fields=self.cluster_fields,
+            description=self.description,
+            labels=self.table_labels,
+        )
+        return create_table(jobs, spec, self.if_exists)
