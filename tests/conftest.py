@@ -11,6 +11,8 @@ from pathlib import Path
 import pytest
 from hypothesis import HealthCheck, settings
 
+from tests.support.discovery import check_request
+
 pytest_plugins = ["airflow_iceberg_provider.sandbox.fixture", "tests.support.airflow"]
 
 
@@ -64,7 +66,12 @@ settings.load_profile("suite")
 
 @pytest.fixture
 def sandbox(iceberg_sandbox):
-    return iceberg_sandbox
+    """Also fails the test if a request left in the log disagrees with Google's discovery documents."""
+    yield iceberg_sandbox
+    for entry in list(iceberg_sandbox.requests):
+        # A test that sends a bad request on purpose gets a 400 for it.
+        if entry.status != 400:
+            check_request(entry)
 
 
 @pytest.fixture(scope="session")

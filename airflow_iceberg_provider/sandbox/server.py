@@ -54,6 +54,7 @@ class Server:
             interface="asgi3",
             ws="none",
             log_config=None,
+            log_level="warning",
             access_log=False,
             proxy_headers=False,
             timeout_keep_alive=3600,
