@@ -11,6 +11,7 @@ def get_provider_info() -> dict[str, object]:
         "name": name,
         "description": "Write managed Iceberg tables in BigQuery, and keep external ones current.",
         "versions": [__version__],
+        "extra-links": [f"{__name__}.links.BigQueryIceberg{target}Link" for target in ("Job", "Table", "Metadata")],
         **{
             kind: [{"integration-name": name, "python-modules": [f"{__name__}.{kind}"]}]
             for kind in ("operators", "sensors", "hooks", "triggers")

@@ -48,7 +48,7 @@ class BigQuery:
 
     def find_table(self, table: TableId) -> Table | None:
         found = self._clients.find(f"read table {table}", lambda c: c.get_table(_reference(table), **_ONCE))
-        return found and Table(found.to_api_repr())
+        return Table(found.to_api_repr()) if found else None
 
     def get_table(self, table: TableId) -> Table:
         if found := self.find_table(table):
@@ -72,7 +72,7 @@ class BigQuery:
 
     def find_job(self, ref: JobRef) -> Job | None:
         found = self._clients.find(f"read job {ref}", lambda c: c.get_job(ref.id, ref.project, ref.location, **_ONCE))
-        return found and _job(found)
+        return _job(found) if found else None
 
     def child_jobs(self, ref: JobRef) -> list[Job]:
         """The statements of a script, oldest first."""
@@ -88,9 +88,9 @@ class BigQuery:
         def insert(client: bigquery.Client) -> Any:
             settings = copy.deepcopy(configuration)
             if "query" in settings:
-                query = bigquery.QueryJobConfig.from_api_repr(settings)
+                query: Any = bigquery.QueryJobConfig.from_api_repr(settings)
                 return client.query(settings["query"]["query"], query, job_retry=None, **where, **_ONCE)
-            load = bigquery.LoadJobConfig.from_api_repr(settings)
+            load: Any = bigquery.LoadJobConfig.from_api_repr(settings)
             target = _reference(TableId.from_reference(settings["load"]["destinationTable"]))
             if upload is None:
                 uris = settings["load"]["sourceUris"]
@@ -104,7 +104,7 @@ class BigQuery:
         return _job(self._clients.call(f"submit job {ref}", insert))
 
     def dry_run(self, configuration: Resource, location: str | None = None) -> DryRun:
-        settings = bigquery.QueryJobConfig.from_api_repr({**configuration, "dryRun": True})
+        settings: Any = bigquery.QueryJobConfig.from_api_repr({**configuration, "dryRun": True})
         sql = configuration["query"]["query"]
         job = self._clients.call(
             "check the SQL", lambda c: c.query(sql, settings, location=location, job_retry=None, **_ONCE)

@@ -18,18 +18,17 @@ from airflow_iceberg_provider.model.sql import dotted_names
 
 def run_sql(jobs: JobRunner, sql: str, params: object, table: TableId | None) -> Result:
     parameters = query_parameters(params)
-    work = Work.query(sql, **({"parameterMode": "NAMED", "queryParameters": parameters} if parameters else {}))
+    work = Work.query(sql, parameterMode="NAMED", queryParameters=parameters) if parameters else Work.query(sql)
     job = jobs.run("write", _location(jobs, work, table), lambda: work)
     assert job
     statements = committed(jobs.cloud.bigquery.child_jobs(job.ref) if job.children else [job])
-    # A script's temporary tables live in a dataset whose name starts with an underscore.
-    writes = [s for s in statements if not (s.target and s.target.dataset.startswith("_script"))]
+    writes = [s for s in statements if not _temporary(s.target)]
     targets = list(dict.fromkeys(statement.target for statement in writes if statement.target))
     main = table if table in targets or not targets else targets[0]
     read = (source for statement in statements for source in statement.referenced if source not in targets)
     return replace(
         _counted(main, job, writes),
-        inputs=tuple(dict.fromkeys(str(source) for source in read if not source.dataset.startswith("_script"))),
+        inputs=tuple(dict.fromkeys(str(source) for source in read if not _temporary(source))),
         others=tuple(_counted(t, job, [s for s in writes if s.target == t]) for t in targets if t != main),
     )
 
@@ -48,10 +47,14 @@ def committed(statements: Iterable[Job]) -> list[Job]:
     return kept
 
 
+def _temporary(table: TableId | None) -> bool:
+    return bool(table and table.dataset.startswith("_script"))
+
+
 def _counted(table: TableId | None, job: Job, statements: list[Job]) -> Result:
     inserted, updated, deleted = (sum(s.rows[kind] for s in statements if s.rows) for kind in range(3))
     return Result(
-        table=table and str(table),
+        table=str(table) if table else None,
         job_id=job.ref.id,
         rows_inserted=inserted,
         rows_updated=updated,

@@ -43,23 +43,23 @@ def export_table(jobs: JobRunner, table: Table, *, only_if_changed: bool = False
     job = jobs.run(f"{step}_{digest(str(table.id))}", table.location, plan)
     previous = int(job.labels[_PREVIOUS]) if job else max(seen)
     files = _exports_from(storage, folder, previous) if job else seen
-    produced = job and _produced(job, files, previous)
+    produced = _produced(job, files, previous) if job else None
     file = produced or files.get(previous)
     if job and produced and only_if_changed and step == "export":
         # A write during the export may be missing from the file, and yet look older than it to the next run.
         table = jobs.cloud.bigquery.get_table(table.id)
         if job.created <= _modified(table) < produced.created:
             return export_table(jobs, table, step="reexport")
-    return Result(
-        table=str(table.id),
-        job_id=job and job.ref.id,
-        metadata_uri=file and str(file.uri),
+    result = Result(str(table.id), job.ref.id if job else None, job=job, schema=table.schema)
+    if file is None:
+        return result
+    return replace(
+        result,
+        metadata_uri=str(file.uri),
         previous_metadata_uri=str(folder / f"metadata/v{previous}.metadata.json") if previous else None,
-        snapshot_id=file and _snapshot_id(storage, file),
+        snapshot_id=_snapshot_id(storage, file),
         changed=bool(produced),
-        confirmed=file and True,
-        job=job,
-        schema=table.schema,
+        confirmed=True,
     )
 
 

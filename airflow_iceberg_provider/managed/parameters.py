@@ -23,13 +23,14 @@ _TYPES = (
 
 def query_parameters(given: Any) -> list[Resource]:
     """Read a dictionary of values, or a list of REST parameters or the client's parameter objects."""
-    if not isinstance(given, Mapping | list | tuple | None):
+    given = given or ()
+    if not isinstance(given, Mapping | list | tuple):
         raise InvalidArgument(f"query_params must be a dictionary of names and values, not {given!r}.")
-    if len(given or ()) > MAX_PARAMETERS:
+    if len(given) > MAX_PARAMETERS:
         raise InvalidArgument(f"query_params has {len(given):,} entries, past BigQuery's limit of {MAX_PARAMETERS:,}.")
     if isinstance(given, Mapping):
         return [_parameter(str(name).removeprefix("@"), value) for name, value in given.items()]
-    listed = [item.to_api_repr() if hasattr(item, "to_api_repr") else item for item in given or ()]
+    listed = [item.to_api_repr() if hasattr(item, "to_api_repr") else item for item in given]
     if not all(isinstance(item, dict) and item.get("name") and "parameterType" in item for item in listed):
         raise InvalidArgument("Each item of a query_params list needs a name, a parameterType and a parameterValue.")
     return listed

@@ -53,8 +53,8 @@ class JobRunner:
         self.options = options or JobOptions()
         self.awaited = tuple(awaited)
         self.sleep = sleep
-        # Told of each job that this attempt submits or finds, before waiting for it.
-        self.on_job: Callable[[JobRef], None] = lambda ref: None
+        # The job that a person would want to see if the task ended now.
+        self.latest: JobRef | None = None
         self._patience = patience
         self._seen_unfinished = {ref.id for ref in self.awaited}
         self._in_flight: set[JobRef] = set()
@@ -90,6 +90,7 @@ class JobRunner:
                     return None
                 continue
             last = chain.last_job(jobs)
+            self.latest = last.ref
             if move in (Move.WAIT, Move.CANCEL_AND_WAIT):
                 jobs[jobs.index(last)] = self._wait(last, cancel=move is Move.CANCEL_AND_WAIT)
             elif move is Move.ADOPT:
@@ -144,7 +145,6 @@ class JobRunner:
     def _wait(self, job: Job, *, cancel: bool) -> Job:
         self._in_flight.add(job.ref)
         self._seen_unfinished.add(job.ref.id)
-        self.on_job(job.ref)
         if cancel:
             self._cancel(job.ref)
         began = time.monotonic()

@@ -8,6 +8,8 @@ from typing import TYPE_CHECKING, Any
 
 from airflow.providers.common.compat.sdk import AirflowFailException, AirflowSkipException, BaseOperator
 
+from airflow_iceberg_provider import compat
+from airflow_iceberg_provider.links import XCOM_KEY, BigQueryIcebergMetadataLink, BigQueryIcebergTableLink, console_urls
 from airflow_iceberg_provider.model.errors import NothingToDo, PermanentError
 
 if TYPE_CHECKING:
@@ -15,6 +17,7 @@ if TYPE_CHECKING:
 
     from airflow_iceberg_provider.hooks import BigQueryIcebergHook
     from airflow_iceberg_provider.model.datasets import DatasetResult
+    from airflow_iceberg_provider.model.jobs import JobRef
     from airflow_iceberg_provider.model.results import Result
 
 
@@ -22,6 +25,7 @@ class BigQueryIcebergBaseOperator(BaseOperator):
     """Takes the connection arguments of :class:`~airflow_iceberg_provider.hooks.BigQueryIcebergHook`."""
 
     template_fields: Sequence[str] = ("gcp_conn_id", "impersonation_chain", "project_id", "location")
+    operator_extra_links: Sequence[Any] = (BigQueryIcebergTableLink(), BigQueryIcebergMetadataLink())
     ui_color = "#d6ecf7"
 
     def __init__(
@@ -38,6 +42,7 @@ class BigQueryIcebergBaseOperator(BaseOperator):
         self.impersonation_chain = impersonation_chain
         self.project_id = project_id
         self.location = location
+        self.console_urls: dict[str, str] | None = None
         self._results: Sequence[Result] = ()
 
     def build_hook(self) -> BigQueryIcebergHook:
@@ -53,7 +58,19 @@ class BigQueryIcebergBaseOperator(BaseOperator):
         for outlet in self.outlets:
             if hasattr(outlet, "uri"):
                 context["outlet_events"][outlet].extra.update(extra)
+        job = result.results[0].job if value["job_id"] else None
+        self.link(context, job.ref if job else None, value["table"], value["metadata_uri"])
         return value
+
+    def link(self, context: Context, job: JobRef | None, table: str | None = None, uri: str | None = None) -> None:
+        self.console_urls = console_urls(job, table, uri)
+        if self.console_urls and not compat.AIRFLOW_3:
+            context["ti"].xcom_push(XCOM_KEY, self.console_urls)
+
+    def get_openlineage_facets_on_complete(self, task_instance: object) -> Any:
+        from airflow_iceberg_provider.lineage import describe
+
+        return describe(self.build_hook(), self._results)
 
 
 @contextmanager

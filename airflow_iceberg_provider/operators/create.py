@@ -21,7 +21,7 @@ class BigQueryIcebergCreateTableOperator(BigQueryIcebergSQLOperator):
     :param schema_fields: Columns in BigQuery's JSON form. With ``sql``, they match the query's by position.
     :param schema_from_parquet: Take the columns from these files, without loading them.
     :param sql: A query, or a ``.sql`` file, that fills the table.
-    :param partition_by: A DATE, DATETIME or TIMESTAMP column, or ``hour()``, ``day()``, ``month()`` or ``year()`` of it.
+    :param partition_by: A date or time column, or ``hour()``, ``day()``, ``month()`` or ``year()`` of one.
     :param cluster_fields: Up to four columns.
     :param description: The table's description.
     :param table_labels: The table's labels.

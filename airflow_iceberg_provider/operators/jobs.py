@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from airflow.providers.common.compat.sdk import TaskDeferred, conf
 
+from airflow_iceberg_provider.links import BigQueryIcebergJobLink
 from airflow_iceberg_provider.operators.base import BigQueryIcebergBaseOperator, task_outcome
 
 if TYPE_CHECKING:
@@ -35,6 +36,8 @@ class BigQueryIcebergJobOperator(BigQueryIcebergBaseOperator):
         *BigQueryIcebergBaseOperator.template_fields,
         *("labels", "job_id_prefix", "job_config"),
     )
+
+    operator_extra_links: Sequence[Any] = (BigQueryIcebergJobLink(), *BigQueryIcebergBaseOperator.operator_extra_links)
 
     def __init__(
         self,
@@ -64,7 +67,7 @@ class BigQueryIcebergJobOperator(BigQueryIcebergBaseOperator):
     def execute(self, context: Context, event: Mapping[str, Any] | None = None) -> dict[str, Any]:
         from airflow_iceberg_provider.managed.runner import StillRunning
 
-        self._killed = False
+        self._killed, self.console_urls = False, None
         with task_outcome():
             jobs = self._start(context, event)
             try:
@@ -74,6 +77,8 @@ class BigQueryIcebergJobOperator(BigQueryIcebergBaseOperator):
             finally:
                 # Threads of a task that was interrupted must submit nothing more.
                 jobs.stop(cancel=self._killed and self.cancel_on_kill)
+                if self.console_urls is None:
+                    self.link(context, jobs.latest)
 
         from airflow_iceberg_provider.triggers import BigQueryIcebergJobTrigger
 
