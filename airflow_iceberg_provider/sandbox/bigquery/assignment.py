@@ -1,0 +1,64 @@
+"""Which values BigQuery lets into a column."""
+
+from __future__ import annotations
+
+from sqlglot import exp
+
+from airflow_iceberg_provider.sandbox.bigquery.dialect import coerce_literal
+from airflow_iceberg_provider.sandbox.bigquery.fields import Field
+from airflow_iceberg_provider.sandbox.bigquery.lexer import quoted
+
+_COERCIONS = {
+    "INT64": ("NUMERIC", "BIGNUMERIC", "FLOAT64"),
+    "NUMERIC": ("BIGNUMERIC", "FLOAT64"),
+    "BIGNUMERIC": ("FLOAT64",),
+    "DATE": ("DATETIME",),
+}
+
+
+def assignable(value: Field, column: Field) -> bool:
+    """Only a scalar is coerced: an array or a struct must have the column's very types, whatever its names."""
+    scalars = not (value.repeated or column.repeated)
+    return _equivalent(value, column) or (scalars and column.type in _COERCIONS.get(value.type, ()))
+
+
+def _equivalent(one: Field, other: Field) -> bool:
+    same = (one.type, one.repeated, len(one.fields)) == (other.type, other.repeated, len(other.fields))
+    return same and all(map(_equivalent, one.fields, other.fields))
+
+
+def adapt(node: exp.Expr, column: Field) -> exp.Expr:
+    """The expression with its literals typed for the column, also inside array and struct constructors."""
+    if isinstance(node, (exp.Alias, exp.PropertyEQ)):
+        key = "this" if isinstance(node, exp.Alias) else "expression"
+        node.set(key, adapt(node.args[key], column))
+    elif isinstance(node, exp.Null) or (column.repeated and isinstance(node, exp.Array) and not node.expressions):
+        return cast(node, column)
+    elif column.repeated:
+        if isinstance(node, exp.Array) and not isinstance(node.expressions[0], exp.Query):
+            node.set("expressions", [_adapt_member(item, column.element) for item in node.expressions])
+    elif isinstance(node, (exp.Struct, exp.Tuple)) and len(node.expressions) == len(column.fields):
+        values = (item.expression if isinstance(item, exp.PropertyEQ) else item for item in node.expressions)
+        members = [
+            exp.PropertyEQ(this=exp.to_identifier(field.name, quoted=True), expression=_adapt_member(value, field))
+            for value, field in zip(values, column.fields, strict=True)
+        ]
+        return exp.Struct(expressions=members)
+    elif not column.fields:
+        return coerce_literal(node, column.type)
+    return node
+
+
+def _adapt_member(node: exp.Expr, member: Field) -> exp.Expr:
+    return cast(node, member) if node.is_number and member.sql_type == "FLOAT64" else adapt(node, member)
+
+
+def cast(node: exp.Expr, column: Field) -> exp.Expr:
+    return exp.Cast(this=node, to=exp.DataType.build(_type(column), dialect="bigquery"))
+
+
+def _type(field: Field) -> str:
+    if field.repeated:
+        return f"ARRAY<{_type(field.element)}>"
+    members = ", ".join(f"{quoted(member.name, '`')} {_type(member)}" for member in field.fields)
+    return f"STRUCT<{members}>" if members else field.type

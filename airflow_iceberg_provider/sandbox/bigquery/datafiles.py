@@ -1,0 +1,80 @@
+"""The Parquet files that hold the rows of managed and standard tables. A file is never changed once written."""
+
+from __future__ import annotations
+
+import secrets
+import uuid
+from collections.abc import Iterator
+
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.parquet as pq
+
+from airflow_iceberg_provider.sandbox.api import ApiError
+from airflow_iceberg_provider.sandbox.bigquery.arrays import by_id, concat, for_storage, reshape
+from airflow_iceberg_provider.sandbox.bigquery.catalog import Catalog, DataFile, Table
+from airflow_iceberg_provider.sandbox.bigquery.errors import invalid
+from airflow_iceberg_provider.sandbox.bigquery.fields import find_field
+
+_MAX_PARTITIONS_A_JOB = 4000
+
+
+def file_name(suffix: str, kind: str = "") -> str:
+    return f"{uuid.uuid4()}-{secrets.token_hex(8)}-f-{kind}00000-of-00001.{suffix}"
+
+
+def read_rows(catalog: Catalog, table: Table) -> pa.Table:
+    parts = []
+    for file in table.files:
+        managed = file.location.startswith("gs://")
+        path = catalog.storage.path(file.location) if managed else catalog.folder / file.location
+        try:
+            with pq.ParquetFile(path) as parquet:
+                parts.append(reshape(parquet.read(use_threads=False), table.fields, by_id))
+        except (OSError, pa.ArrowInvalid):
+            message = f"Error while reading table: {table.id}: {file.location} was changed or deleted from outside."
+            raise invalid(message) from None
+    return concat(parts, table.fields)
+
+
+def write_rows(catalog: Catalog, table: Table, rows: pa.Table) -> tuple[DataFile, ...]:
+    files = []
+    for partition, part in _partitions(table, for_storage(rows, table.fields)):
+        sink = pa.BufferOutputStream()
+        pq.write_table(part, sink, store_schema=False)
+        content = sink.getvalue().to_pybytes()
+        location = f"data/{file_name('parquet')}"
+        if table.kind == "managed":
+            location = f"{table.storage_uri}/{location}"
+            catalog.storage.write(location, content)
+        else:
+            (catalog.folder / location).write_bytes(content)
+        files.append(DataFile(location, len(part), len(content), partition))
+    return tuple(files)
+
+
+def _partitions(table: Table, rows: pa.Table) -> Iterator[tuple[int | None, pa.Table]]:
+    column = find_field(table.fields, table.partition_column or "")
+    if column is None or table.kind != "managed":
+        if len(rows):
+            yield None, rows
+        return
+    keys = _units_since_1970(rows[column.name].cast(pa.timestamp("us")), table.properties["timePartitioning"]["type"])
+    distinct = pc.unique(keys).to_pylist()
+    if len(distinct) > _MAX_PARTITIONS_A_JOB:
+        message = f"Too many partitions produced by query, allowed {_MAX_PARTITIONS_A_JOB}, got {len(distinct)}"
+        raise ApiError(400, "resourcesExceeded", message)
+    for key in distinct:
+        yield key, rows.filter(keys.is_null() if key is None else pc.equal(keys, key))
+
+
+def _units_since_1970(times: pa.ChunkedArray, unit: str) -> pa.ChunkedArray:
+    between = {
+        "HOUR": pc.hours_between,
+        "DAY": pc.days_between,
+        "MONTH": lambda start, end: pc.add(
+            pc.multiply(pc.years_between(start, end), 12), pc.subtract(pc.month(end), 1)
+        ),
+        "YEAR": pc.years_between,
+    }
+    return between[unit](pa.scalar(0, times.type), times)

@@ -1,0 +1,182 @@
+"""CREATE TABLE, DROP TABLE, TRUNCATE TABLE and EXPORT TABLE METADATA."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+import pyarrow as pa
+
+from airflow_iceberg_provider.sandbox.api import Resource, not_implemented
+from airflow_iceberg_provider.sandbox.bigquery.catalog import Table
+from airflow_iceberg_provider.sandbox.bigquery.clauses import (
+    options_patch,
+    parse_column,
+    parse_options,
+    parse_partitioning,
+)
+from airflow_iceberg_provider.sandbox.bigquery.datafiles import write_rows
+from airflow_iceberg_provider.sandbox.bigquery.dialect import parse
+from airflow_iceberg_provider.sandbox.bigquery.errors import duplicate, invalid, invalid_query
+from airflow_iceberg_provider.sandbox.bigquery.export import export_metadata, write_stub
+from airflow_iceberg_provider.sandbox.bigquery.fields import Fields
+from airflow_iceberg_provider.sandbox.bigquery.lexer import Tokens
+from airflow_iceberg_provider.sandbox.bigquery.names import TableId
+from airflow_iceberg_provider.sandbox.bigquery.queries import Scope, name_columns
+from airflow_iceberg_provider.sandbox.bigquery.results import Result
+from airflow_iceberg_provider.sandbox.bigquery.session import Session
+from airflow_iceberg_provider.sandbox.bigquery.tables import merge_patch, new_table, partitioning
+
+_CONFIGURATIONS = {"managed": "biglakeConfiguration", "external": "externalDataConfiguration"}
+
+
+def create_table(tokens: Tokens, scope: Scope) -> Result:
+    session = scope.session
+    tokens.expect("CREATE")
+    or_replace = tokens.take("OR REPLACE")
+    temporary, external = tokens.take("TEMP") or tokens.take("TEMPORARY"), tokens.take("EXTERNAL")
+    if not tokens.take("TABLE"):
+        raise not_implemented(f"CREATE {tokens.next().value.upper()}")
+    if_not_exists = tokens.take("IF NOT EXISTS")
+    if or_replace and if_not_exists:
+        raise invalid_query("CREATE TABLE cannot have both OR REPLACE and IF NOT EXISTS")
+    table_id = session.temporary_id(tokens.path()) if temporary else session.table_id(tokens.path())
+    check_outside_transaction(session, table_id)
+    if tokens.peek().key in ("LIKE", "COPY", "CLONE"):
+        raise not_implemented(f"CREATE TABLE {tokens.peek().key}")
+    fields = _columns(tokens, session)
+    partition_by = tokens.until("CLUSTER", "WITH", "OPTIONS", "AS") if tokens.take("PARTITION BY") else None
+    cluster_by = tokens.separated(tokens.identifier) if tokens.take("CLUSTER BY") else None
+    connection = ("DEFAULT" if tokens.take("DEFAULT") else tokens.path()) if tokens.take("WITH CONNECTION") else None
+    options = parse_options(tokens, session)
+    query = tokens.until() if not external and tokens.take("AS") else None
+    tokens.expect_end()
+
+    kind = "external" if external else "managed" if connection or "storage_uri" in options else "standard"
+    statement = "CREATE_EXTERNAL_TABLE" if external else "CREATE_TABLE_AS_SELECT" if query else "CREATE_TABLE"
+    old = session.find(table_id)
+    if old and if_not_exists:
+        return ddl_result(statement, table_id, "SKIP")
+    if old and not or_replace:
+        raise duplicate(f"Table {table_id}")
+    fields, rows = _select(query, scope, fields) if query else (fields, None)
+    if not (fields or external):
+        raise invalid_query("No column definitions in CREATE TABLE")
+    resource: Resource = parse_partitioning(partition_by, fields) if partition_by else {}
+    if cluster_by:
+        resource["clustering"] = {"fields": cluster_by}
+    if kind in _CONFIGURATIONS:
+        resource[_CONFIGURATIONS[kind]] = {"connectionId": connection}
+    table = new_table(session.catalog, table_id, merge_patch(resource, options_patch(options, kind)), fields)
+    if old:
+        _check_replacement(old, table)
+        table = replace(table, modified=old.modified, exported=old.exported)
+    if not session.dry_run:
+        _store(session, table, rows)
+    result = ddl_result(statement, table_id, "REPLACE" if old else "CREATE")
+    return replace(result, statistics=result.statistics | scope.statistics, fields=table.fields, destination=table_id)
+
+
+def drop_table(tokens: Tokens, scope: Scope) -> Result:
+    session = scope.session
+    tokens.expect("DROP")
+    external = tokens.take("EXTERNAL")
+    if not tokens.take("TABLE"):
+        raise not_implemented(f"DROP {tokens.next().value.upper()}")
+    if_exists = tokens.take("IF EXISTS")
+    table_id = _last_name(tokens, session)
+    check_outside_transaction(session, table_id)
+    if if_exists and session.find(table_id) is None:
+        return ddl_result("DROP_TABLE", table_id, "SKIP")
+    table = session.table(table_id)
+    if table.kind == "view" or (external and table.holds_rows):
+        raise invalid(f"Cannot drop {table_id}, which is a {table.kind} table, with this statement.")
+    if not session.dry_run:
+        session.catalog.delete(table_id)
+    return ddl_result("DROP_TABLE", table_id, "DROP")
+
+
+def truncate_table(tokens: Tokens, scope: Scope) -> Result:
+    tokens.expect("TRUNCATE TABLE")
+    table = scope.session.table(_last_name(tokens, scope.session))
+    if table.kind != "standard":
+        raise invalid_query(f"TRUNCATE TABLE is not supported for {table.id}, which is a {table.kind} table.")
+    scope.session.save(replace(table, files=()))
+    rows = str(sum(file.rows for file in table.files))
+    statistics = {"statementType": "TRUNCATE_TABLE", "numDmlAffectedRows": rows, "dmlStats": {"deletedRowCount": rows}}
+    return Result(statistics, destination=table.id)
+
+
+def export_table(tokens: Tokens, scope: Scope) -> Result:
+    session = scope.session
+    if tokens.peek(1).key in ("DATA", "MODEL"):
+        raise not_implemented(f"EXPORT {tokens.peek(1).key}")
+    tokens.expect("EXPORT TABLE METADATA FROM")
+    table = session.table(_last_name(tokens, session))
+    check_outside_transaction(session, table.id)
+    if table.kind != "managed":
+        raise invalid_query(
+            f"EXPORT TABLE METADATA needs a BigLake table for Apache Iceberg, and {table.id} is not one."
+        )
+    if not session.dry_run:
+        export_metadata(session.catalog, table)
+    scope.refer(table)
+    return Result({"statementType": "EXPORT_METADATA", **scope.statistics})
+
+
+def ddl_result(statement: str, table_id: TableId, operation: str) -> Result:
+    return Result(
+        {"statementType": statement, "ddlOperationPerformed": operation, "ddlTargetTable": table_id.reference}
+    )
+
+
+def check_outside_transaction(session: Session, table_id: TableId) -> None:
+    if session.undo is not None and table_id.dataset != session.temporary_dataset:
+        raise invalid_query("Only queries, DML and DDL on temporary tables are supported inside a transaction.")
+
+
+def _last_name(tokens: Tokens, session: Session) -> TableId:
+    path = tokens.path()
+    tokens.expect_end()
+    return session.table_id(path)
+
+
+def _columns(tokens: Tokens, session: Session) -> Fields:
+    fields = []
+    if tokens.take("("):
+        while not tokens.take(")"):
+            fields.append(parse_column(tokens, session))
+            if not tokens.sees(")"):
+                tokens.expect(",")
+    return tuple(fields)
+
+
+def _select(tokens: Tokens, scope: Scope, declared: Fields) -> tuple[Fields, pa.Table]:
+    query = parse(tokens, scope.session.parameters)
+    scope.bind(query)
+    unnamed = name_columns(query)
+    if declared:
+        return declared, scope.values(query, declared)
+    if unnamed:
+        raise invalid_query("CREATE TABLE columns must be named, but a column of the query has no name")
+    # The names as written, so that a repeated one is refused.
+    return scope.describe(query), scope.evaluate(query)[1]
+
+
+def _check_replacement(old: Table, new: Table) -> None:
+    if old.kind != new.kind and new.kind == "managed":
+        raise invalid(f"Replacing {old.id} with BigQuery tables for Apache Iceberg are not supported.")
+    if old.kind != new.kind:
+        raise invalid(f"Replacing {old.id}, a {old.kind} table, with a {new.kind} table is not supported.")
+    if partitioning(old) != partitioning(new):
+        raise invalid(
+            "Cannot replace a table with a different partitioning spec. DROP the table, and then recreate it."
+        )
+
+
+def _store(session: Session, table: Table, rows: pa.Table | None) -> None:
+    session.count_update(table)
+    if rows is not None:
+        table = replace(table, files=write_rows(session.catalog, table, rows))
+    if table.kind == "managed":
+        write_stub(session.catalog, table)
+    session.save(table)

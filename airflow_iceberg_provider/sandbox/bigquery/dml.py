@@ -1,0 +1,182 @@
+"""INSERT, UPDATE, DELETE and MERGE. Each clause runs as a query, so that its values can be checked as BigQuery does."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from dataclasses import replace
+from functools import cached_property
+
+import pyarrow as pa
+import pyarrow.compute as pc
+from sqlglot import exp
+
+from airflow_iceberg_provider.sandbox.bigquery.arrays import by_name, concat, plain, replace_member, reshape
+from airflow_iceberg_provider.sandbox.bigquery.assignment import adapt
+from airflow_iceberg_provider.sandbox.bigquery.datafiles import write_rows
+from airflow_iceberg_provider.sandbox.bigquery.errors import invalid_query
+from airflow_iceberg_provider.sandbox.bigquery.fields import Field, Fields, find_field
+from airflow_iceberg_provider.sandbox.bigquery.queries import Scope, aliased, path_of
+from airflow_iceberg_provider.sandbox.bigquery.results import Result
+
+_ROW = Field("_ROW_TIMESTAMP_NUMBER", "INT64")
+
+
+def run_dml(scope: Scope, statement: exp.Expr) -> Result:
+    kind = statement.key.upper()
+    if isinstance(statement, exp.Delete) and statement.args.get("tables"):
+        statement.set("this", statement.args["tables"][0].pop())
+    if kind in ("UPDATE", "DELETE") and not statement.args.get("where"):
+        raise invalid_query(f"{kind} must have a WHERE clause")
+    for foreign in ("returning", "conflict", "limit", "order", "with_", "overwrite", "using" * (kind == "DELETE")):
+        if statement.args.get(foreign):
+            raise invalid_query(f"Syntax error: Unexpected {foreign.strip('_').upper()} in {kind}")
+    change = _Change(scope, statement)
+    {"INSERT": change.insert, "UPDATE": change.update, "DELETE": change.delete, "MERGE": change.merge}[kind]()
+    counts = change.commit()
+    statistics = {"statementType": kind, **scope.statistics}
+    if not scope.session.dry_run:
+        statistics["numDmlAffectedRows"] = str(sum(counts.values()))
+        statistics["dmlStats"] = {f"{what}RowCount": str(number) for what, number in counts.items() if number}
+    return Result(statistics, change.table.fields, destination=change.table.id)
+
+
+class _Change:
+    def __init__(self, scope: Scope, statement: exp.Expr) -> None:
+        self._scope = scope
+        self._statement = statement
+        self._node = statement.this.this if isinstance(statement.this, exp.Schema) else statement.this
+        if not isinstance(self._node, exp.Table):
+            raise invalid_query("Syntax error: Expected the name of the table to change")
+        self.table = scope.session.table(scope.session.table_id(path_of(self._node)))
+        if not self.table.holds_rows:
+            raise invalid_query("DML statements are only supported over tables that have data stored in BigQuery.")
+        scope.refer(self.table)
+        if not isinstance(statement, exp.Insert):
+            scope.check_partition_filter(self.table, self._node)
+            numbered = self._rows.append_column(_ROW.name, pa.array(range(len(self._rows)), pa.int64()))
+            self._target = aliased(scope.hold(self.table.fields, numbered), self._node)
+        scope.bind(statement, self._node)
+        self._inserted: list[pa.Table] = []
+        self._updated: list[pa.Table] = []
+        # The numbers of the rows that were updated or deleted.
+        self._touched: list[int] = []
+
+    @cached_property
+    def _rows(self) -> pa.Table:
+        return self._scope.read(self.table)[1]
+
+    def insert(self) -> None:
+        listed = self._statement.this.expressions if isinstance(self._statement.this, exp.Schema) else []
+        columns, source = self._columns(listed), self._statement.expression
+        if source is None:
+            raise invalid_query("Syntax error: INSERT needs VALUES or a query")
+        for query in self._uniform_rows(source, columns) if isinstance(source, exp.Values) else [source]:
+            self._insert(query, columns)
+
+    def update(self) -> None:
+        rows = exp.Select(where=self._statement.args["where"]).from_(self._target)
+        if other := self._statement.args.get("from_"):
+            joins = other.this.args.pop("joins", None) or []
+            rows.set("joins", [exp.Join(this=other.this, kind="CROSS"), *joins])
+        self._update(rows, self._statement.expressions)
+
+    def delete(self) -> None:
+        self._touch(exp.Select(where=self._statement.args["where"]).from_(self._target), [], ())
+
+    def merge(self) -> None:
+        source, on = self._statement.args["using"], self._statement.args.get("on")
+        if on is None:
+            raise invalid_query("Syntax error: MERGE needs an ON condition")
+        earlier: dict[tuple[bool, bool], list[exp.Expr]] = defaultdict(list)
+        for when in self._statement.args["whens"].expressions:
+            matched, by_source, then = bool(when.args["matched"]), bool(when.args.get("source")), when.args["then"]
+            left, right = (self._target, source) if matched or by_source else (source, self._target)
+            join = exp.Join(this=right.copy(), on=on.copy(), kind=None if matched else "ANTI")
+            condition = exp.paren(when.args.get("condition") or exp.true())
+            rows = exp.Select(joins=[join]).from_(left.copy()).where(condition, *earlier[matched, by_source])
+            earlier[matched, by_source].append(exp.not_(exp.Coalesce(this=condition, expressions=[exp.false()])))
+            if isinstance(then, exp.Insert) == (matched or by_source):
+                raise invalid_query("A MERGE inserts only, and does nothing else, WHEN NOT MATCHED BY TARGET")
+            if isinstance(then, exp.Insert):
+                values = then.expression.expressions if then.expression else [exp.Star()]
+                self._insert(rows.select(*values), self._columns(then.this.expressions if then.this else []))
+            elif isinstance(then, exp.Update):
+                self._update(rows, then.expressions)
+            elif then.name.upper() == "DELETE":
+                self._touch(rows, [], ())
+            else:
+                raise invalid_query(f"Syntax error: Unexpected {then.sql()} in MERGE")
+
+    def commit(self) -> dict[str, int]:
+        session, table = self._scope.session, self.table
+        if len(set(self._touched)) < len(self._touched):
+            raise invalid_query("UPDATE/MERGE must match at most one source row for each target row")
+        inserted, updated = (sum(map(len, parts)) for parts in (self._inserted, self._updated))
+        parts, files = self._updated + self._inserted, table.files
+        if self._touched:
+            numbers = pa.array(range(len(self._rows)), pa.int64())
+            parts.insert(0, self._rows.filter(pc.invert(pc.is_in(numbers, pa.array(self._touched, pa.int64())))))
+            files = ()
+        session.count_update(table, refusable=False)
+        if self._touched or inserted:
+            session.save(replace(table, files=files + write_rows(session.catalog, table, concat(parts, table.fields))))
+        return {"inserted": inserted, "updated": updated, "deleted": len(self._touched) - updated}
+
+    def _columns(self, listed: list[exp.Expr]) -> Fields:
+        columns: list[Field] = []
+        for name in listed:
+            column = find_field(self.table.fields, name.name)
+            if column is None:
+                raise invalid_query(f"Column {name.name} is not present in table {'.'.join(self.table.id)}")
+            if column in columns:
+                raise invalid_query(f"INSERT has columns with duplicate name: {name.name}")
+            columns.append(column)
+        return tuple(columns) or self.table.fields
+
+    def _uniform_rows(self, values: exp.Values, columns: Fields) -> list[exp.Expr]:
+        """One query for each run of rows whose values have the same types, since DuckDB would unify any others."""
+        rows = [row.expressions for row in values.expressions]
+        if odd := next((row for row in rows if len(row) != len(columns)), None):
+            raise invalid_query(f"Inserted row has wrong column count; Has {len(odd)}, expected {len(columns)}")
+        if len(rows) == 1:
+            return [exp.Select(expressions=rows[0])]
+        rows = [list(map(adapt, row, columns)) for row in rows]
+        types = iter(self._scope.describe(exp.Select(expressions=[value for row in rows for value in row])))
+        groups = defaultdict(list)
+        for row in rows:
+            groups[tuple(next(types).sql_type for _ in row)].append(exp.Tuple(expressions=row))
+        return [exp.select("*").from_(exp.Values(expressions=group)) for group in groups.values()]
+
+    def _insert(self, query: exp.Expr, columns: Fields) -> None:
+        self._inserted.append(reshape(self._scope.values(query, columns), self.table.fields, by_name))
+
+    def _update(self, rows: exp.Select, assignments: list[exp.Expr]) -> None:
+        if not assignments or not all(isinstance(item, exp.EQ) for item in assignments):
+            raise invalid_query("Syntax error: Expected column = value after SET")
+        targets = [self._assigned(item.this) for item in assignments]
+        if len({tuple(path) for path, _ in targets}) < len(targets):
+            raise invalid_query("Update item assigned more than once")
+        values = self._touch(rows, [item.expression for item in assignments], tuple(field for _, field in targets))
+        updated = self._rows.take(values.column(0))
+        for (path, _), column in zip(targets, values.columns[1:], strict=True):
+            index = updated.schema.get_field_index(path[0])
+            changed = replace_member(plain(updated.column(index)), self.table.fields[index], path[1:], plain(column))
+            updated = updated.set_column(index, updated.field(index), changed)
+        self._updated.append(updated)
+
+    def _assigned(self, target: exp.Expr) -> tuple[list[str], Field]:
+        names = [part.name for part in target.parts] if isinstance(target, (exp.Column, exp.Dot)) else [target.sql()]
+        if len(names) > 1 and names[0].lower() == self._target.alias.lower():
+            del names[0]
+        path, field = [], Field("", "STRUCT", fields=self.table.fields)
+        for name in names:
+            member = None if field.repeated else find_field(field.fields, name)
+            if member is None:
+                raise invalid_query(f"Unrecognized name: {name}")
+            path.append((field := member).name)
+        return path, field
+
+    def _touch(self, rows: exp.Select, values: list[exp.Expr], columns: Fields) -> pa.Table:
+        found = self._scope.values(rows.select(exp.column(_ROW.name), *values), (_ROW, *columns))
+        self._touched += found.column(0).to_pylist()
+        return found

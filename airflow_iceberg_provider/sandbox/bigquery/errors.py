@@ -1,0 +1,35 @@
+"""BigQuery's refusals, by reason."""
+
+from __future__ import annotations
+
+from airflow_iceberg_provider.sandbox.api import ApiError, Resource
+
+_STATUS = {"notFound": 404, "duplicate": 409, "accessDenied": 403, "quotaExceeded": 403, "stopped": 499}
+# A failed job is reported under these reasons, so that clients repeat the job and not the request.
+_JOB_REASONS = {
+    "backendError": "jobBackendError",
+    "internalError": "jobInternalError",
+    "rateLimitExceeded": "jobRateLimitExceeded",
+}
+
+
+def invalid(message: str) -> ApiError:
+    return ApiError(400, "invalid", message)
+
+
+def invalid_query(message: str) -> ApiError:
+    return ApiError(400, "invalidQuery", message)
+
+
+def not_found(what: str) -> ApiError:
+    return ApiError(404, "notFound", f"Not found: {what}")
+
+
+def duplicate(what: str) -> ApiError:
+    return ApiError(409, "duplicate", f"Already Exists: {what}")
+
+
+def job_failure(error_result: Resource) -> ApiError:
+    """What a request for a failed job's results is answered with."""
+    reason = error_result["reason"]
+    return ApiError(_STATUS.get(reason, 400), _JOB_REASONS.get(reason, reason), error_result["message"])

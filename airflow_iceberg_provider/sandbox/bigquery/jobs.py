@@ -1,0 +1,221 @@
+"""The job log, and the clock that ends each job."""
+
+from __future__ import annotations
+
+import heapq
+import json
+import logging
+import secrets
+import threading
+import time
+from collections.abc import Callable
+from copy import deepcopy
+from dataclasses import dataclass, field
+from itertools import count
+from pathlib import Path
+
+from airflow_iceberg_provider.sandbox.api import ApiError, Resource
+from airflow_iceberg_provider.sandbox.bigquery.catalog import now_ms
+from airflow_iceberg_provider.sandbox.bigquery.errors import duplicate, not_found
+from airflow_iceberg_provider.sandbox.bigquery.results import Result
+from airflow_iceberg_provider.sandbox.bigquery.runner import Runner
+from airflow_iceberg_provider.sandbox.bigquery.settings import Settings
+
+log = logging.getLogger(__name__)
+
+_CANCEL_SECONDS = 0.05
+
+
+@dataclass(eq=False)
+class Job:
+    # Replaced at each change and never altered, so that any thread may read it.
+    resource: Resource
+    upload: bytes | None = None
+    result: Result | None = None
+    claimed: bool = False
+    done: threading.Event = field(default_factory=threading.Event)
+
+    @property
+    def key(self) -> tuple[str, str, str]:
+        reference = self.resource["jobReference"]
+        return reference["projectId"], reference["location"], reference["jobId"]
+
+
+def job_resource(project: str, location: str, job_id: str, configuration: Resource) -> Resource:
+    now = str(now_ms())
+    return {
+        "kind": "bigquery#job",
+        "id": f"{project}:{location}.{job_id}",
+        "jobReference": {"projectId": project, "location": location, "jobId": job_id},
+        "configuration": {**configuration, "jobType": "QUERY" if "query" in configuration else "LOAD"},
+        "status": {"state": "RUNNING"},
+        "statistics": {"creationTime": now, "startTime": now},
+    }
+
+
+def ended(resource: Resource, outcome: Result | ApiError) -> Resource:
+    resource = deepcopy(resource)
+    resource["status"] = {"state": "DONE"}
+    resource["statistics"]["endTime"] = str(now_ms())
+    kind = resource["configuration"]["jobType"].lower()
+    if isinstance(outcome, ApiError):
+        error = {"reason": outcome.reason, "message": outcome.message}
+        resource["status"] |= {"errorResult": error, "errors": [error]}
+    else:
+        resource["statistics"][kind] = dict(outcome.statistics)
+        if outcome.destination:
+            resource["configuration"][kind]["destinationTable"] = outcome.destination.reference
+    return resource
+
+
+class Jobs:
+    def __init__(self, file: Path, runner: Runner, settings: Settings) -> None:
+        self._file = file
+        self._runner = runner
+        self._settings = settings
+        self._changed = threading.Condition()
+        self._by_key: dict[tuple[str, str, str], Job] = {}
+        self._children: dict[tuple[str, str], list[Job]] = {}
+        # When each job ends, a tie-breaker, the job, and the error that it ends with instead of running.
+        self._due: list[tuple[float, int, Job, ApiError | None]] = []
+        self._order = count()
+        self._clock: threading.Thread | None = None
+        self._closed = False
+        self.top_level: list[Job] = []
+        self._reopen()
+
+    def submit(self, resource: Resource, upload: bytes | None) -> Resource:
+        """The reply is the job as it was before it ran, so that clients must poll for it."""
+        job, seconds = Job(resource, upload), self._settings.job_seconds
+        with self._changed:
+            if job.key in self._by_key:
+                raise duplicate(f"Job {resource['id']}")
+            self._add(job)
+            self._record(job)
+        timeout = int(resource["configuration"].get("jobTimeoutMs") or 0) / 1000
+        if 0 < timeout < seconds:
+            self._end_after(timeout, job, _stopped(f"Job timed out after {timeout:g} sec"))
+        elif seconds:
+            self._end_after(seconds, job, None)
+        else:
+            self._end(job, None)
+        return resource
+
+    def get(self, project: str, location: str | None, job_id: str) -> Job:
+        for place in [location] if location else ["US", "EU"]:
+            if job := self._by_key.get((project, place, job_id)):
+                return job
+        raise not_found(f"Job {project}:{location + '.' if location else ''}{job_id}")
+
+    def children(self, project: str, parent_id: str) -> list[Job]:
+        return self._children.get((project, parent_id), [])
+
+    def cancel(self, job: Job) -> None:
+        if not self._settings.ignore_cancels:
+            self._end_after(_CANCEL_SECONDS, job, _stopped("User requested cancellation"))
+
+    def wait(self, job: Job, seconds: float) -> None:
+        with self._changed:
+            self._changed.wait_for(lambda: job.done.is_set() or self._closed, seconds)
+
+    def finish_all(self) -> None:
+        with self._changed:
+            due, self._due = sorted(self._due), []
+        for _, _, job, error in due:
+            self._end(job, error)
+            job.done.wait()
+
+    def close(self) -> None:
+        with self._changed:
+            self._closed = True
+            self._changed.notify_all()
+        if self._clock:
+            self._clock.join()
+
+    def _end_after(self, seconds: float, job: Job, error: ApiError | None) -> None:
+        with self._changed:
+            heapq.heappush(self._due, (time.monotonic() + seconds, next(self._order), job, error))
+            if self._clock is None:
+                self._clock = threading.Thread(target=self._keep_time, name="sandbox-jobs", daemon=True)
+                self._clock.start()
+            self._changed.notify_all()
+
+    def _keep_time(self) -> None:
+        while True:
+            with self._changed:
+                while not self._closed and not (self._due and self._due[0][0] <= time.monotonic()):
+                    self._changed.wait(min(self._due[0][0] - time.monotonic(), 60) if self._due else None)
+                if self._closed:
+                    return
+                _, _, job, error = heapq.heappop(self._due)
+            self._end(job, error)
+
+    def _end(self, job: Job, error: ApiError | None) -> None:
+        with self._changed:
+            if job.claimed:
+                return
+            job.claimed = True
+        self._settle(job, error or self._outcome(job))
+
+    def _outcome(self, job: Job) -> Result | ApiError:
+        project, location, job_id = job.key
+
+        def run_child(sql: str, run: Callable[[], Result]) -> Result:
+            child_id = f"script_job_{secrets.token_hex(16)}_{len(self.children(project, job_id))}"
+            child = Job(job_resource(project, location, child_id, {"query": {"query": sql, "useLegacySql": False}}))
+            child.resource["statistics"]["parentJobId"] = job_id
+            with self._changed:
+                self._add(child)
+            outcome = _attempt(run)
+            self._settle(child, outcome)
+            if isinstance(outcome, ApiError):
+                raise outcome
+            return outcome
+
+        return _attempt(
+            lambda: self._runner.run(project, location, job.resource["configuration"], job.upload, run_child)
+        )
+
+    def _settle(self, job: Job, outcome: Result | ApiError) -> None:
+        resource = ended(job.resource, outcome)
+        if children := self.children(job.key[0], job.key[2]):
+            resource["statistics"] |= {"numChildJobs": str(len(children)), "query": {"statementType": "SCRIPT"}}
+        with self._changed:
+            job.result, job.upload, job.claimed = None if isinstance(outcome, ApiError) else outcome, None, True
+            job.resource = resource
+            self._record(job)
+            job.done.set()
+            self._changed.notify_all()
+
+    def _add(self, job: Job) -> None:
+        self._by_key[job.key] = job
+        parent = job.resource["statistics"].get("parentJobId")
+        (self._children.setdefault((job.key[0], parent), []) if parent else self.top_level).append(job)
+
+    def _record(self, job: Job) -> None:
+        with self._file.open("a") as stream:
+            stream.write(json.dumps(job.resource) + "\n")
+
+    def _reopen(self) -> None:
+        lines = self._file.read_text().splitlines() if self._file.exists() else []
+        for resource in {resource["id"]: resource for resource in map(json.loads, lines)}.values():
+            self._add(job := Job(resource, claimed=True))
+            job.done.set()
+        for job in self.top_level:
+            if job.resource["status"]["state"] != "DONE":
+                self._settle(job, _stopped("The sandbox was closed before the job ran"))
+
+
+def _stopped(why: str) -> ApiError:
+    return ApiError(499, "stopped", f"Job execution was cancelled: {why}")
+
+
+def _attempt(run: Callable[[], Result]) -> Result | ApiError:
+    try:
+        return run()
+    except ApiError as error:
+        return error
+    except Exception as error:
+        # The job must end, and under a reason that no client retries.
+        log.exception("The sandbox failed on a job")
+        return ApiError(400, "sandboxError", f"The sandbox failed on this job: {error!r}")

@@ -1,0 +1,103 @@
+"""Does what a job's configuration asks."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+
+from airflow_iceberg_provider.sandbox.api import ApiError, Resource, not_implemented
+from airflow_iceberg_provider.sandbox.bigquery.catalog import Catalog
+from airflow_iceberg_provider.sandbox.bigquery.engine import Engine
+from airflow_iceberg_provider.sandbox.bigquery.errors import invalid
+from airflow_iceberg_provider.sandbox.bigquery.loads import run_load, write_destination
+from airflow_iceberg_provider.sandbox.bigquery.names import TableId
+from airflow_iceberg_provider.sandbox.bigquery.parameters import parameter_literals
+from airflow_iceberg_provider.sandbox.bigquery.results import Result
+from airflow_iceberg_provider.sandbox.bigquery.script import RunChild, Script
+from airflow_iceberg_provider.sandbox.bigquery.session import Session
+
+
+@dataclass
+class Fault:
+    reason: str
+    message: str
+    times: int
+    match: str
+
+
+class Runner:
+    def __init__(self, catalog: Catalog) -> None:
+        self._catalog = catalog
+        self._engine = Engine()
+        self.faults: list[Fault] = []
+
+    def close(self) -> None:
+        with self._catalog.lock:
+            self._engine.close()
+
+    def locate(self, project: str, configuration: Resource) -> str:
+        """Where a job without a location runs: beside the first dataset that it names."""
+        work = configuration.get("query") or configuration.get("load") or {}
+        session = Session(self._catalog, self._engine, project, None, work)
+        tables = []
+        with suppress(ApiError):
+            tables.append(TableId.from_reference(work.get("destinationTable")))
+        with suppress(ApiError):
+            for path in Script(work.get("query", "")).table_paths():
+                with suppress(ApiError):
+                    tables.append(session.table_id(path))
+        datasets = (self._catalog.datasets.get((table.project, table.dataset)) for table in tables)
+        return next((dataset.location for dataset in datasets if dataset), "US")
+
+    def query(self, project: str, sql: str) -> Result:
+        with self._catalog.lock:
+            return Script(sql).run(Session(self._catalog, self._engine, project, None), lambda _, run: run())
+
+    def run(
+        self, project: str, location: str, configuration: Resource, upload: bytes | None, run_child: RunChild
+    ) -> Result:
+        work = configuration.get("query") or configuration["load"]
+        session = Session(self._catalog, self._engine, project, location, work, bool(configuration.get("dryRun")))
+        with self._catalog.lock:
+            if "query" in configuration:
+                return self._run_query(session, configuration, run_child)
+            self._inject(session, _text(configuration))
+            return run_load(session, upload)
+
+    def _run_query(self, session: Session, configuration: Resource, run_child: RunChild) -> Result:
+        work = session.configuration
+        # The API's default is legacy SQL, though Google's Python client always says otherwise.
+        if work.get("useLegacySql") not in (False, "false", "False"):
+            raise not_implemented("legacy SQL, which a query is unless useLegacySql is false")
+        if work.get("createSession") or work.get("connectionProperties"):
+            raise not_implemented("sessions and connection properties")
+        script = Script(work["query"])
+        if work.get("destinationTable") and not script.is_query:
+            raise invalid("Cannot set destination table in jobs with DML or DDL statements, or with scripts")
+        session.parameters = parameter_literals(work)
+        around = _text({**configuration, "query": {**work, "query": ""}}) if self.faults else ""
+        self._inject(session, around + work["query"] * script.is_single)
+
+        def run_statement(sql: str, run: Callable[[], Result]) -> Result:
+            def faulty() -> Result:
+                self._inject(session, sql)
+                return run()
+
+            return run_child(sql, faulty)
+
+        result = script.run(session, run_statement)
+        if work.get("destinationTable"):
+            write_destination(session, result)
+        return result
+
+    def _inject(self, session: Session, text: str) -> None:
+        fault = next((fault for fault in self.faults if fault.times > 0 and fault.match in text), None)
+        if fault and not session.dry_run:
+            fault.times -= 1
+            raise ApiError(400, fault.reason, fault.message)
+
+
+def _text(configuration: Resource) -> str:
+    return json.dumps(configuration, ensure_ascii=False)

@@ -1,0 +1,141 @@
+"""Runs a query job's text: one statement, or a script with blocks, handlers and IF."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+from airflow_iceberg_provider.sandbox.api import ApiError
+from airflow_iceberg_provider.sandbox.bigquery.clauses import constant
+from airflow_iceberg_provider.sandbox.bigquery.errors import invalid, invalid_query
+from airflow_iceberg_provider.sandbox.bigquery.lexer import Tokens, quoted, tokenize
+from airflow_iceberg_provider.sandbox.bigquery.results import Result
+from airflow_iceberg_provider.sandbox.bigquery.session import Session
+from airflow_iceberg_provider.sandbox.bigquery.statements import check_statement, run_statement
+
+# Given a statement's text and a function that runs it, runs it as a child job.
+RunChild = Callable[[str, Callable[[], Result]], Result]
+
+_MAX_LENGTH = 1024 * 1024
+_BEFORE_A_TABLE = ("FROM", "JOIN", "TABLE", "EXISTS", "INTO", "INSERT", "UPDATE", "DELETE", "MERGE", "USING")
+
+
+@dataclass(frozen=True)
+class _Block:
+    body: list[_Step]
+    handler: list[_Step] | None
+
+
+@dataclass(frozen=True)
+class _If:
+    # ELSE has no condition.
+    branches: list[tuple[Tokens | None, list[_Step]]]
+
+
+_Step = Tokens | _Block | _If
+
+
+class Script:
+    def __init__(self, sql: str) -> None:
+        if len(sql) > _MAX_LENGTH:
+            raise invalid("The query is too large. The maximum standard SQL query length is 1024.00K characters.")
+        self._tokens = Tokens(sql, tokenize(sql))
+        self._steps = _parse_steps(self._tokens)
+        if not self._steps:
+            raise self._tokens.unexpected()
+
+    @property
+    def is_single(self) -> bool:
+        first = self._steps[0]
+        return len(self._steps) == 1 and isinstance(first, Tokens) and first.all[0].key not in ("DECLARE", "RAISE")
+
+    @property
+    def is_query(self) -> bool:
+        return self.is_single and self._tokens.all[0].key in ("SELECT", "WITH", "(")
+
+    def table_paths(self) -> list[str]:
+        """Every name that stands where a table's may."""
+        tokens, paths = Tokens(self._tokens.sql, self._tokens.all), []
+        while not tokens.done:
+            if tokens.next().key in _BEFORE_A_TABLE and tokens.sees_identifier() and tokens.peek(2).key != "*":
+                paths.append(tokens.path())
+        return paths
+
+    def run(self, session: Session, run_child: RunChild) -> Result:
+        try:
+            if self.is_single and isinstance(self._steps[0], Tokens):
+                return run_statement(self._steps[0], session)
+            run = _Run(session, run_child)
+            if not session.dry_run:
+                run.steps(self._steps, None)
+            return replace(run.last, statistics={"statementType": "SCRIPT"}, destination=None)
+        finally:
+            session.close()
+
+
+class _Run:
+    def __init__(self, session: Session, run_child: RunChild) -> None:
+        self._session = session
+        self._run_child = run_child
+        self.last = Result()
+
+    def steps(self, steps: list[_Step], caught: ApiError | None) -> None:
+        for step in steps:
+            if isinstance(step, _Block):
+                self._block(step, caught)
+            elif isinstance(step, _If):
+                chosen = (body for test, body in step.branches if test is None or constant(test, self._session))
+                self.steps(next(chosen, []), caught)
+            elif step.take("RAISE"):
+                if step.take("USING MESSAGE ="):
+                    raise invalid_query(str(constant(step.until(), self._session)))
+                raise caught or invalid_query("RAISE without a message needs an exception handler around it.")
+            else:
+                self._statement(step)
+
+    def _statement(self, tokens: Tokens) -> None:
+        if tokens.peek().key in ("DECLARE", "SET"):
+            run_statement(tokens, self._session)
+        else:
+            self.last = self._run_child(tokens.text, lambda: run_statement(tokens, self._session))
+
+    def _block(self, block: _Block, caught: ApiError | None) -> None:
+        try:
+            self.steps(block.body, caught)
+        except ApiError as error:
+            if block.handler is None or error.reason == "notImplemented":
+                raise
+            self._session.parameters["@error.message"] = quoted(error.message)
+            self.steps(block.handler, error)
+
+
+def _parse_steps(tokens: Tokens, *closers: str) -> list[_Step]:
+    steps: list[_Step] = []
+    while not tokens.done and tokens.peek().key not in closers:
+        steps.append(_parse_step(tokens))
+        if not tokens.done:
+            tokens.expect(";")
+    return steps
+
+
+def _parse_step(tokens: Tokens) -> _Step:
+    if tokens.sees("BEGIN") and tokens.peek(1).key not in ("TRANSACTION", ";"):
+        tokens.next()
+        body = _parse_steps(tokens, "EXCEPTION", "END")
+        handler = _parse_steps(tokens, "END") if tokens.take("EXCEPTION WHEN ERROR THEN") else None
+        tokens.expect("END")
+        return _Block(body, handler)
+    if tokens.take("IF"):
+        branches: list[tuple[Tokens | None, list[_Step]]] = []
+        while not branches or tokens.take("ELSEIF"):
+            condition = tokens.until("THEN")
+            tokens.expect("THEN")
+            branches.append((condition, _parse_steps(tokens, "ELSEIF", "ELSE", "END")))
+        if tokens.take("ELSE"):
+            branches.append((None, _parse_steps(tokens, "END")))
+        tokens.expect("END IF")
+        return _If(branches)
+    statement = tokens.until(";")
+    if not statement.sees("RAISE"):
+        check_statement(statement)
+    return statement

@@ -1,0 +1,60 @@
+"""The service as the sandbox holds it."""
+
+from __future__ import annotations
+
+from copy import deepcopy
+from pathlib import Path
+
+from airflow_iceberg_provider.sandbox.api import Resource, Route
+from airflow_iceberg_provider.sandbox.bigquery.catalog import Catalog
+from airflow_iceberg_provider.sandbox.bigquery.catalog_api import CatalogApi
+from airflow_iceberg_provider.sandbox.bigquery.job_api import JobApi
+from airflow_iceberg_provider.sandbox.bigquery.jobs import Jobs
+from airflow_iceberg_provider.sandbox.bigquery.names import ConnectionId, spell_location
+from airflow_iceberg_provider.sandbox.bigquery.runner import Fault, Runner
+from airflow_iceberg_provider.sandbox.bigquery.settings import Settings
+from airflow_iceberg_provider.sandbox.storage import Storage
+
+
+class BigQuery(Settings):
+    """BigQuery with its state in `<folder>/bigquery`. Any of its `Settings` can be set at any time."""
+
+    def __init__(self, folder: str | Path, storage: Storage) -> None:
+        super().__init__()
+        self._catalog = Catalog(Path(folder, "bigquery"), storage, self)
+        self._runner = Runner(self._catalog)
+        self._jobs = Jobs(self._catalog.folder / "jobs.jsonl", self._runner, self)
+        self.routes: list[Route] = [*JobApi(self._jobs, self._runner).routes(), *CatalogApi(self._catalog).routes()]
+
+    def close(self) -> None:
+        self._jobs.close()
+        self._runner.close()
+
+    def create_dataset(self, project: str, dataset: str, location: str = "US") -> None:
+        self._catalog.create_dataset(project, dataset, {"location": location})
+
+    def create_connection(self, project: str, location: str, name: str) -> None:
+        self._catalog.create_connection(ConnectionId(project, spell_location(location).lower(), name))
+
+    def query(self, project: str, sql: str) -> list[Resource]:
+        """Run SQL at once, outside the job log, its faults and the rate limit."""
+        rows = self._runner.query(project, sql).rows
+        return [] if rows is None else list(rows.to_pylist())
+
+    def jobs(self) -> list[Resource]:
+        """The jobs that clients inserted, oldest first, without the children of scripts."""
+        return [deepcopy(job.resource) for job in list(self._jobs.top_level)]
+
+    def finish_jobs(self) -> None:
+        """End every unfinished job now, as if its time had passed."""
+        self._jobs.finish_all()
+
+    def fail_jobs(self, reason: str, message: str, times: int = 1, match: str = "") -> None:
+        """Fail the next jobs whose SQL or configuration holds `match`, without effect.
+
+        In a script the statement that holds it fails, and earlier ones stay committed.
+        """
+        self._runner.faults.append(Fault(reason, message, times, match))
+
+    def reset_faults(self) -> None:
+        self._runner.faults = []

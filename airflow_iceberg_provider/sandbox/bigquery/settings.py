@@ -1,0 +1,24 @@
+"""What a test can change about the service."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+
+@dataclass
+class Settings:
+    # A job stays unfinished this long, and takes effect at its end.
+    job_seconds: float = 0
+    # A job that was asked to stop succeeds all the same.
+    ignore_cancels: bool = False
+    # So many updates of one table in so many seconds; ten times as many when it is partitioned.
+    update_limit: tuple[int, float] | None = (5, 10.0)
+
+    # Google does not document the rest, so callers must be right either way.
+
+    # Exporting an unchanged table, or one that has always been empty, writes a new metadata file.
+    export_unchanged: bool = True
+    # `autodetect_schema` takes effect even when the patch does not hold `"schema": null`.
+    autodetect_without_null_schema: bool = True
+    # Detection turns Iceberg's `required` into REQUIRED and its `doc` into a description.
+    detect_required_and_doc: bool = False
