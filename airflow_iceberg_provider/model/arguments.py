@@ -9,7 +9,7 @@ from airflow_iceberg_provider.model.errors import InvalidArgument
 
 def text(value: object, argument: str) -> str:
     """A required string, without the blanks or byte order mark around it."""
-    cleaned = value.strip().lstrip("\ufeff") if isinstance(value, str) else ""
+    cleaned = value.lstrip("\ufeff").strip() if isinstance(value, str) else ""
     if not cleaned:
         raise InvalidArgument(f"{argument} must be a non-empty string, not {value!r}.")
     return cleaned

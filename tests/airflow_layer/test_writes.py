@@ -1,0 +1,189 @@
+"""The write guarantee, through Airflow."""
+
+import asyncio
+import importlib
+import json
+from datetime import UTC, datetime, timedelta
+
+import pytest
+
+from airflow_iceberg_provider import operators
+from airflow_iceberg_provider.cloud import calls
+from airflow_iceberg_provider.hooks import BigQueryIcebergHook
+from airflow_iceberg_provider.managed import runner
+from airflow_iceberg_provider.operators import BigQueryIcebergCreateTableOperator as Create
+from airflow_iceberg_provider.operators import BigQueryIcebergDMLOperator as DML
+from airflow_iceberg_provider.testing.dags import run_dag
+
+INSERT = "INSERT INTO lake.orders VALUES (1)"
+PLACE = {"table": "lake.copy", "storage_uri": "gs://lake/copy", "biglake_connection_id": "us.lake"}
+
+
+@pytest.fixture
+def rows(sandbox):
+    options = "OPTIONS(table_format='ICEBERG', storage_uri='gs://lake/orders')"
+    sandbox.query(f"CREATE TABLE lake.orders (id INT64) WITH CONNECTION `us.lake` {options}")
+    return lambda table="orders": [row["id"] for row in sandbox.query(f"SELECT * FROM lake.{table} ORDER BY id")]
+
+
+def lose_reply(sandbox):
+    return sandbox.inject("jobs.insert", after=True, match="_write_", times=len(calls.PAUSES) + 1)
+
+
+def fail_polls(sandbox):
+    sandbox.job_seconds = 0.05
+    # A denial ends the trigger's wait as well, and then the resumed task's first look.
+    return sandbox.inject("jobs.get", 403, match=lambda r: "_write_" in r.path and sandbox.jobs(), times=2)
+
+
+@pytest.mark.parametrize("fault", [lose_reply, fail_polls])
+@pytest.mark.parametrize(
+    ("operator", "arguments", "table"),
+    [(DML, {"sql": INSERT}, "orders"), (Create, {"sql": "SELECT 1 AS id", **PLACE}, "copy")],
+    ids=["dml", "ctas"],
+)
+def test_a_retry_leaves_the_rows_exactly_once(sandbox, run_task, rows, deferrable, fault, operator, arguments, table):
+    fault(sandbox)
+    task = run_task(operator, deferrable=deferrable, retries=3, **arguments)
+    assert task.tries > 1
+    assert rows(table) == [1]
+    assert [job["jobReference"]["jobId"] for job in sandbox.jobs()] == [task.value["job_id"]]
+
+
+def test_both_modes_give_the_same_result(sandbox, run_task, rows, deferrable):
+    value = run_task(DML, sql=INSERT, export_metadata=True, deferrable=deferrable).value
+    document = json.loads(sandbox.read(value.pop("metadata_uri")))
+    assert value == {
+        "table": "local.lake.orders",
+        "job_id": sandbox.jobs()[0]["jobReference"]["jobId"],
+        "rows_inserted": 1,
+        "rows_updated": 0,
+        "rows_deleted": 0,
+        "previous_metadata_uri": None,
+        "snapshot_id": str(document["current-snapshot-id"]),
+        "changed": True,
+        "confirmed": True,
+        "schema_changes": [],
+    }
+
+
+def test_a_failed_job_fails_the_task_and_a_failed_script_is_not_retried(sandbox, run_task, rows, deferrable):
+    sandbox.fail_jobs("invalidQuery", "Division by zero", match="(2)")
+    sql = f"{INSERT}; INSERT INTO lake.orders VALUES (2)"
+    task = run_task(DML, check=False, sql=sql, retries=2, deferrable=deferrable)
+    assert (task.state, task.tries, rows()) == ("failed", 1, [1])
+    assert "Division by zero" in task.errors[0]
+
+
+def test_two_test_runs_of_one_date_both_execute(new_dag, rows):
+    with new_dag() as dag:
+        DML(task_id="insert", sql=INSERT)
+    date = datetime(2026, 1, 1, tzinfo=UTC)
+    three = "logical_date" in dag.test.__code__.co_varnames
+    for _ in range(2):
+        run_dag(dag, **({"logical_date": date, "run_after": date} if three else {"execution_date": date}))
+    assert rows() == [1, 1]
+
+
+def test_a_sql_file_may_have_a_bom_and_crlf_and_other_text_may_end_in_sql(sandbox, new_dag, tmp_path, cloud):
+    (tmp_path / "copy.sql").write_bytes(b"\xef\xbb\xbf-- note\r\nSELECT {{ 6 * 7 }} AS id;\r\n")
+    with new_dag(template_searchpath=str(tmp_path)) as dag:
+        Create(task_id="create", sql="copy.sql", description="From copy.sql", **PLACE)
+    run_dag(dag)
+    assert sandbox.query("SELECT * FROM lake.copy") == [{"id": 42}]
+    assert "description='From copy.sql'" in sandbox.jobs()[0]["configuration"]["query"]["query"]
+
+
+def test_default_args_and_mapping_work_on_every_managed_operator(sandbox, new_dag, rows):
+    sandbox.bigquery.update_limit = None
+    tables = ["lake.a", "lake.b"]
+    with new_dag({"biglake_connection_id": "us.lake", "table": "lake.a", "labels": {"team": "{{ 1 + 1 }}"}}) as dag:
+        create = Create.partial(task_id="create", schema_fields=[{"name": "id", "type": "INT64"}]).expand_kwargs(
+            [{"table": table, "storage_uri": f"gs://lake/{table}"} for table in tables]
+        )
+        (
+            create
+            >> DML.partial(task_id="dml", sql="INSERT lake.a VALUES (@n)").expand(query_params=[{"n": 1}, {"n": 2}])
+            >> operators.BigQueryIcebergAlterTableOperator.partial(task_id="alter").expand(
+                add_columns=[[{"name": "note", "type": "STRING"}]]
+            )
+            >> operators.BigQueryIcebergExportMetadataOperator.partial(task_id="export").expand(table=["lake.b"])
+            >> operators.BigQueryIcebergExportDatasetOperator.partial(task_id="all").expand(datasets=["lake"])
+            >> operators.BigQueryIcebergDropTableOperator.partial(task_id="drop").expand(table=["lake.b"])
+        )
+    tasks = run_dag(dag)
+    assert rows("a") == [1, 2]
+    assert tasks["alter[0]"].value["schema_changes"] == ["added note STRING"]
+    assert tasks["export[0]"].value["table"] == tasks["drop[0]"].value["table"] == "local.lake.b"
+    assert tasks["all[0]"].value["tables"] == 3
+    assert {job["configuration"]["labels"]["team"] for job in sandbox.jobs()} == {"2"}
+
+
+def test_an_execution_timeout_cancels_the_job(sandbox, run_task, rows):
+    sandbox.job_seconds = 60
+    BigQueryIcebergHook().cloud.bigquery  # noqa: B018 (the imports would use up the time)
+    task = run_task(DML, check=False, sql=INSERT, execution_timeout=timedelta(seconds=3))
+    assert task.state == "failed"
+    assert "jobs.cancel" in [request.operation for request in sandbox.requests]
+
+
+def test_each_call_of_the_hook_exports_anew(sandbox, rows):
+    hook = BigQueryIcebergHook()
+    empty = hook.export_metadata("lake.orders")
+    sandbox.query(INSERT)
+    assert empty["snapshot_id"] is None
+    assert hook.export_metadata("lake.orders")["snapshot_id"]
+
+
+@pytest.fixture
+def stored_trigger(sandbox, jobs, rows):
+    """A trigger as the first release stores it, on a job that is running."""
+    from airflow_iceberg_provider.managed.dml import run_sql
+
+    def build(job_seconds, **arguments):
+        sandbox.job_seconds = job_seconds
+        with pytest.raises(runner.StillRunning) as running:
+            run_sql(jobs(patience=0), INSERT, None, None)
+        path = "airflow_iceberg_provider.triggers.BigQueryIcebergJobTrigger"
+        stored = {
+            "jobs": [list(ref) for ref in running.value.jobs],
+            "poll_interval": 0.02,
+            "cancel_on_kill": True,
+            "gcp_conn_id": "google_cloud_default",
+            "impersonation_chain": None,
+            "project_id": None,
+            "location": None,
+            **arguments,
+        }
+        module, _, name = path.rpartition(".")
+        trigger = getattr(importlib.import_module(module), name)(**stored)
+        assert trigger.serialize() == (path, stored)
+        return trigger
+
+    return build
+
+
+def test_the_trigger_outlasts_an_outage(sandbox, stored_trigger, rows):
+    trigger = stored_trigger(0.3)
+    sandbox.inject("jobs.get", times=3 * len(calls.PAUSES))
+
+    async def first_event():
+        return await anext(trigger.run())
+
+    assert asyncio.run(first_event()).payload == {"jobs": trigger.jobs}
+    assert rows() == [1]
+
+
+@pytest.mark.parametrize("cancel_on_kill", [True, False])
+def test_a_users_kill_cancels_a_deferred_job_and_a_restart_does_not(sandbox, stored_trigger, cancel_on_kill):
+    trigger = stored_trigger(60, cancel_on_kill=cancel_on_kill)
+
+    async def restart():
+        with pytest.raises(TimeoutError):
+            await asyncio.wait_for(anext(trigger.run()), 0.1)
+        await trigger.cleanup()
+
+    asyncio.run(restart())
+    assert "jobs.cancel" not in [request.operation for request in sandbox.requests]
+    asyncio.run(trigger.on_kill())
+    assert ("jobs.cancel" in [request.operation for request in sandbox.requests]) == cancel_on_kill

@@ -1,0 +1,33 @@
+import pytest
+
+from airflow_iceberg_provider.managed.create import create_table
+from airflow_iceberg_provider.managed.spec import TableSpec
+
+COLUMNS = [{"name": "id", "type": "INT64"}, {"name": "status", "type": "STRING"}]
+
+
+@pytest.fixture(autouse=True)
+def _no_update_limit(request):
+    if "sandbox" in request.fixturenames:
+        request.getfixturevalue("sandbox").bigquery.update_limit = None
+
+
+@pytest.fixture
+def create(jobs):
+    """Creates `lake.<name>` at `gs://lake/<name>` as a new task, or as `runner`."""
+
+    def run(name="orders", if_exists=None, runner=None, **given):
+        if not {"sql", "parquet"} & set(given):
+            given.setdefault("schema_fields", COLUMNS)
+        given = {"table": f"lake.{name}", "storage_uri": f"gs://lake/{name}", "connection": "us.lake", **given}
+        return create_table(runner or jobs(), TableSpec.parse("local", **given), if_exists)
+
+    return run
+
+
+@pytest.fixture
+def table(cloud):
+    """Reads `lake.<name>`."""
+    from airflow_iceberg_provider.model.ids import TableId
+
+    return lambda name="orders": cloud.bigquery.find_table(TableId("local", "lake", name))

@@ -1,0 +1,94 @@
+import pytest
+
+from airflow_iceberg_provider.managed.alter import Changes, alter_table
+from airflow_iceberg_provider.model.errors import InvalidArgument, JobFailed, Refused
+
+NOTE = {"name": "note", "type": "STRING"}
+EVERYTHING = {
+    "rename": {"STATUS": "state", "price": "net price"},
+    "add": [NOTE],
+    "drop": "old",
+    "widen": {"net price": "numeric(12,2)"},
+    "relax": ["id"],
+}
+WORDS = (
+    "renamed status to state",
+    "renamed price to net price",
+    "added note STRING",
+    "dropped old",
+    "widened net price from NUMERIC(8, 2) to NUMERIC(12, 2)",
+    "relaxed id",
+)
+
+
+def changes(**given):
+    return Changes.parse(**dict.fromkeys(EVERYTHING) | given)
+
+
+@pytest.fixture
+def alter(sandbox, create, jobs, table):
+    types = {"status": "STRING", "price": "NUMERIC(8,2)", "old": "BOOL", "day": "DATE"}
+    fields = [{"name": "id", "type": "INT64", "mode": "REQUIRED"}, *({"name": n, "type": t} for n, t in types.items())]
+    create(schema_fields=fields, partition_by="day")
+    sandbox.query("INSERT INTO lake.orders VALUES (1, 'paid', 2, true, NULL)")
+    return lambda runner=None, **given: alter_table(runner or jobs(), table(), changes(**given))
+
+
+def test_every_kind_of_change_applies_and_a_second_run_changes_nothing(sandbox, alter):
+    assert alter(**EVERYTHING).schema_changes == WORDS
+    rows = [{"id": 1, "state": "paid", "net price": 2, "day": None, "note": None}]
+    assert sandbox.query("SELECT * FROM lake.orders") == rows
+    count = len(sandbox.jobs())
+    assert not alter(**EVERYTHING).changed
+    assert len(sandbox.jobs()) == count
+
+
+def test_a_retry_finishes_the_work_and_reports_all_of_it(sandbox, alter, jobs):
+    sandbox.fail_jobs("accessDenied", "No", match="DROP COLUMN")
+    first = jobs()
+    with pytest.raises(JobFailed):
+        alter(first, **EVERYTHING)
+    assert alter(jobs(retry_of=first), **EVERYTHING).schema_changes == WORDS
+
+
+def test_the_rate_limit_on_table_updates_is_waited_out(sandbox, alter):
+    sandbox.fail_jobs("rateLimitExceeded", "too many table update operations for this table", match="ADD COLUMN")
+    assert alter(add=[NOTE]).changed
+
+
+@pytest.mark.parametrize(
+    "given",
+    [
+        {"rename": {"a": "b"}, "drop": ["B"]},
+        {"rename": {"a": "b", "b": "c"}},
+        {"rename": {"a": "b", "b": "a"}},
+        {"rename": {"a": "c", "b": "c"}},
+        {"rename": {"note": "b"}, "add": [NOTE]},
+        {"add": [NOTE], "drop": "note"},
+        {"rename": {"a": "b"}, "relax": "a"},
+    ],
+)
+def test_changes_that_could_not_run_twice_are_refused(given):
+    with pytest.raises(InvalidArgument, match="second run"):
+        changes(**given)
+
+
+@pytest.mark.parametrize(
+    ("given", "words"),
+    [
+        ({"rename": {"status": "old"}}, "has both"),
+        ({"rename": {"nope": "x"}}, "no column 'nope'"),
+        ({"drop": "day"}, "partitioned or clustered"),
+        ({"drop": "a.b"}, "top-level"),
+        ({"widen": {"id": "NUMERIC"}}, "cannot go from INT64"),
+        ({"widen": {"price": "NUMERIC(12,4)"}}, "same scale"),
+        ({"widen": {"price": "NUMERIC(6,2)"}}, "cannot go from"),
+        ({"add": [{"name": "old", "type": "STRING"}]}, "already has 'old' as BOOL"),
+        ({"add": [{**NOTE, "mode": "REQUIRED"}]}, "cannot be REQUIRED"),
+    ],
+)
+def test_an_impossible_change_stops_the_possible_ones_too(alter, table, given, words):
+    before = table().schema
+    with pytest.raises((Refused, InvalidArgument), match=words):
+        alter(**{"add": [NOTE], **given})
+    assert table().schema == before

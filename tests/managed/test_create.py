@@ -1,0 +1,254 @@
+import json
+
+import pytest
+
+from airflow_iceberg_provider.managed.policy_tags import tags_by_path
+from airflow_iceberg_provider.model.errors import AccessDenied, InvalidArgument, Refused
+from airflow_iceberg_provider.model.schema import parse_schema
+
+TAG = "projects/local/locations/us/taxonomies/1/policyTags/2"
+ID, STATUS = {"name": "id", "type": "INT64"}, {"name": "status", "type": "STRING"}
+TAGGED = [ID, {**STATUS, "policyTags": {"names": [TAG]}}]
+TIMES = [{"name": "d", "type": "DATE"}, {"name": "dt", "type": "DATETIME"}, {"name": "Ts", "type": "TIMESTAMP"}]
+
+
+def rival_ddl(name, uri):
+    return f"CREATE TABLE lake.{name} (x INT64) WITH CONNECTION `us.lake` OPTIONS(table_format='ICEBERG', storage_uri='{uri}')"
+
+
+def test_every_part_of_a_definition_arrives(create, table):
+    fields = [
+        {"name": "id", "type": "integer", "mode": "required", "description": 'It\'s `the` "key"\né'},
+        {"name": "price €".replace("€", "é"), "type": "decimal(10, 2)"},
+        {"name": "at", "type": "TIMESTAMP"},
+        {"name": "tags", "type": "ARRAY<STRING>"},
+        {"name": "lines", "type": "RECORD", "mode": "REPEATED", "fields": [{**ID, "mode": "REQUIRED"}, TAGGED[1]]},
+    ]
+    uri = "gs://lake/o'brien `x`/é"
+    words = "line one\r\nline 'two' \\ ; --"
+    create(
+        schema_fields=fields,
+        storage_uri=uri,
+        partition_by="month(at)",
+        cluster_fields="ID",
+        description=words,
+        labels={"Team": "Data"},
+    )
+    live = table()
+    assert live.schema == parse_schema(fields)
+    assert str(live.storage_uri) == f"{uri}/"
+    assert live.resource["timePartitioning"] == {"type": "MONTH", "field": "at"}
+    assert (live.resource["clustering"], live.resource["description"]) == ({"fields": ["id"]}, words)
+    assert live.labels == {"team": "data"}
+
+
+@pytest.mark.parametrize(
+    ("spelling", "unit", "column"),
+    [
+        ("d", "DAY", "d"),
+        ("ts", "DAY", "Ts"),
+        ("DATE(dt)", "DAY", "dt"),
+        ("date_trunc(`d`, year)", "YEAR", "d"),
+        ("TIMESTAMP_TRUNC(ts, HOUR)", "HOUR", "Ts"),
+        ("months(dt)", "MONTH", "dt"),
+        ({"type": "HOUR", "field": "dt"}, "HOUR", "dt"),
+    ],
+)
+def test_partitioning_in_any_spelling_is_made_and_verified(create, table, spelling, unit, column):
+    create(schema_fields=TIMES, partition_by=spelling)
+    assert table().resource["timePartitioning"] == {"type": unit, "field": column}
+    assert not create(schema_fields=TIMES, partition_by=spelling).changed
+
+
+@pytest.mark.parametrize(
+    "connection",
+    ["US.lake", "`local.us.lake`", "local.us;lake", "projects/local/locations/us/connections/lake", "default"],
+)
+def test_every_spelling_of_a_connection_works(create, connection):
+    assert create(connection=connection).changed
+
+
+@pytest.mark.parametrize(
+    ("given", "words"),
+    [
+        (
+            {"schema_fields": [{"name": "a", "type": "json"}, {"name": "b", "type": "BIGDECIMAL"}]},
+            "'a' is JSON.*'b' is BIGNUMERIC",
+        ),
+        (
+            {"schema_fields": [{"name": "s", "type": "STRUCT", "fields": [{"name": "g", "type": "GEOGRAPHY"}]}]},
+            "'s.g' is GEOGRAPHY",
+        ),
+        ({"schema_fields": [{"name": "a", "type": "NUMERIC(38, 18)"}]}, "9 after"),
+        ({"schema_fields": [{**STATUS, "collation": "und:ci"}]}, "collation"),
+        ({"schema_fields": [{**STATUS, "defaultValueExpression": "'x'"}]}, "defaultvalueexpression"),
+        ({"schema_fields": [ID, {**ID, "name": "ID"}]}, "appears 2 times"),
+        ({"schema_fields": [{**ID, "name": "a.b"}]}, r"holds '\.'"),
+        ({"schema_fields": [{**ID, "name": "_FILE_x"}]}, "reserves"),
+        ({"schema_fields": [{**ID, "name": "x" * 301}]}, "300 characters"),
+        ({"schema_fields": [{**ID, "name": f"c{n}"} for n in range(10_001)]}, "10,000 columns"),
+        ({"schema_fields": []}, "needs 1 to"),
+        ({"partition_by": "id"}, "'id' is INT64"),
+        ({"partition_by": "bucket(4, id)"}, "by time only"),
+        ({"schema_fields": TIMES, "partition_by": "hour(d)"}, "no hours"),
+        ({"cluster_fields": list("abcde")}, "limit of 4"),
+        ({"cluster_fields": ["nope"]}, "'nope' is not one"),
+        ({"storage_uri": "gs://lake/a*"}, "wildcard"),
+        ({"storage_uri": "s3://lake/a"}, "gs://bucket/path"),
+        ({"sql": "SELECT 1 AS a; DROP TABLE lake.x"}, "one statement"),
+        ({"sql": "SELECT 1 AS a", "parquet": "gs://lake/raw"}, "Only sql and schema_fields combine"),
+        ({"if_exists": "ignore"}, "'verify', 'evolve'"),
+    ],
+)
+def test_bad_arguments_are_named_before_any_request(sandbox, create, given, words):
+    with pytest.raises(InvalidArgument, match=words):
+        create(**given)
+    assert not sandbox.requests
+
+
+def test_a_query_with_a_refused_type_is_named_before_any_job(sandbox, create):
+    with pytest.raises(InvalidArgument, match="'doc' is JSON"):
+        create(sql="SELECT JSON '1' AS doc")
+    assert not sandbox.jobs()
+
+
+def test_ctas_fills_the_table_and_by_default_refuses_an_existing_one(sandbox, create):
+    sql = "SELECT DATE '2026-01-02' AS day, ';' AS mark; -- done"
+    create(sql=sql, partition_by="day")
+    assert [row["mark"] for row in sandbox.query("SELECT * FROM lake.orders")] == [";"]
+    with pytest.raises(Refused, match="already exists"):
+        create(sql=sql)
+    assert not create(sql=sql, partition_by="day", if_exists="verify").changed
+
+
+def test_ctas_rows_go_in_only_after_the_policy_tags(sandbox, create):
+    seen = []
+    sandbox.inject("tables.patch", call=lambda: seen.extend([sandbox.query("SELECT * FROM lake.orders")]))
+    result = create(sql="SELECT 1, 'secret'", schema_fields=TAGGED)
+    assert seen == [[]]
+    assert (tags_by_path(result.schema), result.rows_inserted) == ({"status": (TAG,)}, 1)
+
+
+def test_a_retry_finishes_its_own_table_although_the_prefix_is_now_used(sandbox, create, jobs):
+    first = jobs()
+    sandbox.inject("tables.patch", 403)
+    with pytest.raises(AccessDenied):
+        create(schema_fields=TAGGED, if_exists="fail", runner=first)
+    result = create(schema_fields=TAGGED, if_exists="fail", runner=jobs(retry_of=first))
+    assert result.changed
+    assert tags_by_path(result.schema) == {"status": (TAG,)}
+
+
+def test_verify_accepts_extra_nullable_columns_and_sends_no_job(sandbox, create):
+    create()
+    printed = "\ufeff" + json.dumps([{"name": "ID", "type": "INTEGER", "mode": "NULLABLE"}]) + "\r\n"
+    assert not create(schema_fields=printed, storage_uri="gs://lake/orders/").changed
+    assert len(sandbox.jobs()) == 1
+
+
+def test_verify_lists_every_difference(create):
+    create(schema_fields=[{**ID, "mode": "REQUIRED"}, STATUS])
+    with pytest.raises(Refused) as refusal:
+        create(schema_fields=[{**STATUS, "type": "BYTES"}, TIMES[0]], partition_by="d", storage_uri="gs://lake/x")
+    for words in (
+        "by nothing, not by day(d)",
+        "not at gs://lake/x/",
+        "not NULLABLE BYTES",
+        "no column 'd'",
+        "REQUIRED column 'id'",
+    ):
+        assert words in str(refusal.value)
+
+
+@pytest.mark.parametrize("if_exists", ["verify", "evolve", "replace"])
+def test_a_standard_table_of_that_name_is_left_alone(sandbox, create, if_exists):
+    sandbox.query("CREATE TABLE lake.orders AS SELECT 1 AS id")
+    with pytest.raises(Refused, match="it is a standard table"):
+        create(if_exists=if_exists)
+    assert sandbox.query("SELECT * FROM lake.orders") == [{"id": 1}]
+
+
+def test_evolve_adds_and_widens_and_never_drops(create, jobs, table):
+    narrow = [{**ID, "mode": "REQUIRED"}, {"name": "p", "type": "NUMERIC(8,2)"}, {"name": "old", "type": "BOOL"}]
+    wide = [ID, {"name": "p", "type": "NUMERIC(12,2)"}, TAGGED[1]]
+    create(schema_fields=narrow)
+    first = jobs()
+    changes = create(schema_fields=wide, if_exists="evolve", runner=first).schema_changes
+    assert changes == ("added status STRING", "widened p from NUMERIC(8, 2) to NUMERIC(12, 2)", "relaxed id")
+    assert table().schema == parse_schema([*wide[:2], narrow[2], wide[2]])
+    assert create(schema_fields=wide, if_exists="evolve", runner=jobs(retry_of=first)).schema_changes == changes
+    assert not create(schema_fields=[ID, narrow[1]], if_exists="evolve").changed
+
+
+def test_evolve_changes_nothing_if_part_of_it_is_impossible(create, table):
+    create()
+    with pytest.raises(Refused, match="'id' is NULLABLE INT64, not NULLABLE FLOAT64"):
+        create(schema_fields=[{**ID, "type": "FLOAT64"}, *TIMES], if_exists="evolve")
+    assert len(table().schema) == 2
+
+
+def test_replace_swaps_the_rows_at_the_same_prefix(sandbox, create):
+    create(sql="SELECT 1 AS id")
+    create(sql="SELECT 2 AS id", if_exists="REPLACE")
+    assert sandbox.query("SELECT * FROM lake.orders") == [{"id": 2}]
+
+
+def test_replace_never_drops_a_policy_tag(create, table):
+    create(schema_fields=TAGGED)
+    with pytest.raises(Refused, match="policy tag of 'status'"):
+        create(if_exists="replace")
+    with pytest.raises(InvalidArgument, match="policy tags"):
+        create(if_exists="replace", schema_fields=TAGGED, sql="SELECT 1, 'x'")
+    create(if_exists="replace", schema_fields=TAGGED)
+    assert tags_by_path(table().schema) == {"status": (TAG,)}
+
+
+@pytest.mark.parametrize(
+    ("uri", "words"),
+    [
+        ("gs://lake/files", "already holds gs://lake/files/report.csv"),
+        ("gs://lake/first", "files of local.lake.first"),
+        ("gs://lake/first/deep/er", "inside local.lake.first"),
+        ("gs://lake/spark/data/x", "inside the Iceberg table at gs://lake/spark/"),
+        ("gs://lake", "already holds"),
+    ],
+)
+def test_a_prefix_in_use_is_refused(sandbox, create, table, uri, words):
+    create("first")
+    sandbox.put("gs://lake/files/report.csv", "a,b")
+    sandbox.put("gs://lake/spark/metadata/v1.metadata.json", "{}")
+    sandbox.page_size = 0
+    with pytest.raises(Refused, match=words):
+        create(storage_uri=uri)
+    assert table() is None
+
+
+def test_a_sibling_name_and_an_empty_console_folder_are_free(sandbox, create):
+    create("orders2")
+    sandbox.put("gs://lake/orders/", "")
+    assert create().changed
+
+
+@pytest.mark.parametrize("uri", ["gs://lake/a/b/", "gs://lake/a/", "gs://lake/a/b/c/"])
+def test_a_table_that_loses_a_race_for_its_prefix_is_dropped_again(sandbox, create, jobs, table, uri):
+    sandbox.inject("jobs.insert", call=lambda: sandbox.query(rival_ddl("rival", uri)))
+    first = jobs()
+    for runner in (first, jobs(retry_of=first)):
+        with pytest.raises(Refused, match="dropped again"):
+            create(storage_uri="gs://lake/a/b", runner=runner)
+    assert table() is None
+    assert table("rival")
+
+
+@pytest.mark.parametrize("moment", ["objects.list", "jobs.insert"])
+def test_two_runs_may_create_the_same_table_at_once(sandbox, create, moment):
+    ddl = rival_ddl("orders", "gs://lake/orders/")
+    sandbox.inject(moment, call=lambda: sandbox.query(ddl), match="orders")
+    assert not create(schema_fields=[{"name": "x", "type": "INT64"}]).changed
+
+
+def test_columns_can_come_from_parquet_files(sandbox, create):
+    sandbox.put_parquet("gs://lake/raw/a.parquet", [{"id": 1, "tags": ["x"]}])
+    result = create(parquet="gs://lake/raw/")
+    assert [(column.name, column.type_sql) for column in result.schema] == [("id", "INT64"), ("tags", "ARRAY<STRING>")]
+    assert sandbox.query("SELECT * FROM lake.orders") == []

@@ -1,0 +1,144 @@
+import json
+import time
+
+import pytest
+
+from airflow_iceberg_provider.managed import export as exporting
+from airflow_iceberg_provider.managed.export import export_table
+from airflow_iceberg_provider.managed.export_datasets import export_datasets
+from airflow_iceberg_provider.managed.runner import StillRunning
+from airflow_iceberg_provider.model.datasets import Selection, summarize
+from airflow_iceberg_provider.model.errors import IcebergError, NotFound, Refused
+from airflow_iceberg_provider.model.ids import DatasetId
+from airflow_iceberg_provider.model.results import Result
+
+METADATA = "gs://lake/orders/metadata"
+INSERT = "INSERT INTO lake.orders VALUES (1, 'new')"
+
+
+def snapshot(sandbox, uri):
+    return str(json.loads(sandbox.read(uri))["current-snapshot-id"])
+
+
+@pytest.fixture
+def export(create, jobs, table):
+    create()
+    return lambda runner=None, **options: export_table(runner or jobs(), table(), **options)
+
+
+def test_two_exports_in_quick_succession_each_give_their_own_file(sandbox, export, jobs):
+    sandbox.query(INSERT)
+    first = export(runner := jobs())
+    sandbox.query(INSERT)
+    second = export()
+    assert (first.previous_metadata_uri, second.previous_metadata_uri) == (None, first.metadata_uri)
+    assert first.snapshot_id == snapshot(sandbox, first.metadata_uri) != second.snapshot_id
+    assert second.snapshot_id == snapshot(sandbox, second.metadata_uri)
+    assert export(jobs(retry_of=runner)).job_id == first.job_id
+
+
+def test_an_empty_table_has_no_snapshot(export):
+    result = export()
+    assert result.metadata_uri.startswith(f"{METADATA}/v1")
+    assert result.snapshot_id is None
+
+
+def test_an_export_that_writes_no_file_gives_the_last_one_and_never_the_stub(sandbox, export):
+    sandbox.bigquery.export_unchanged = False
+    assert (export().metadata_uri, export().changed) == (None, False)
+    sandbox.query(INSERT)
+    first, second = export(), export()
+    assert (second.metadata_uri, second.snapshot_id) == (first.metadata_uri, first.snapshot_id)
+    assert (first.changed, second.changed) == (True, False)
+
+
+@pytest.mark.parametrize("hint", ["1700000000\r\n", "", "junk", "9999999999"])
+def test_no_hint_misleads_an_export(sandbox, export, hint):
+    for version in (1700000000, 1700000500):
+        sandbox.put(f"{METADATA}/v{version}.metadata.json", "{}", age=100)
+    sandbox.put(f"{METADATA}/version-hint.text", hint)
+    assert export().previous_metadata_uri == f"{METADATA}/v1700000500.metadata.json"
+
+
+def test_the_cost_of_an_export_does_not_grow_with_history(sandbox, export):
+    for version in range(1700000000, 1700001200):
+        sandbox.put(f"{METADATA}/v{version}.metadata.json", "{}", age=100)
+    sandbox.put(f"{METADATA}/version-hint.text", str(version))
+    sandbox.requests.clear()
+    export()
+    storage = [request for request in sandbox.requests if request.operation.startswith("objects.")]
+    assert len(storage) == 4
+    assert sum(request.response_bytes for request in storage) < 5000
+
+
+def test_only_a_managed_table_is_exported(sandbox, jobs, table):
+    sandbox.query("CREATE TABLE lake.plain (id INT64)")
+    with pytest.raises(Refused, match="a standard table"):
+        export_table(jobs(), table("plain"))
+
+
+def test_only_if_changed_exports_after_a_write_and_once_a_day(sandbox, export, monkeypatch):
+    first = export(only_if_changed=True)
+    skipped = export(only_if_changed=True)
+    assert (skipped.job_id, skipped.changed, skipped.metadata_uri) == (None, False, first.metadata_uri)
+    time.sleep(0.002)
+    sandbox.query(INSERT)
+    assert export(only_if_changed=True).changed
+    monkeypatch.setattr(exporting, "MAX_EXPORT_AGE", 0)
+    assert export(only_if_changed=True).changed
+
+
+@pytest.fixture
+def export_all(sandbox, create, jobs):
+    sandbox.create_dataset("mart")
+    sandbox.query("CREATE TABLE lake.plain (id INT64)")
+    create("a"), create("b"), create("tmp_c"), create("d", table="mart.d")
+
+    def run(runner=None, include=None, exclude=None, datasets=("lake", "mart"), limit=4):
+        ids = [DatasetId("local", name) for name in datasets]
+        return export_datasets(runner or jobs(), ids, Selection.parse(include, exclude), limit, False).to_json()
+
+    return run
+
+
+def exports(sandbox):
+    statements = (job["configuration"]["query"]["query"] for job in sandbox.jobs())
+    return sorted(sql.rstrip("`").rpartition(".")[2] for sql in statements if sql.startswith("EXPORT"))
+
+
+def test_a_dataset_export_takes_the_chosen_managed_tables(sandbox, export_all, caplog):
+    caplog.set_level("INFO")
+    assert export_all(exclude="TMP_*")["changed_tables"] == {"local.lake": ["a", "b"], "local.mart": ["d"]}
+    assert exports(sandbox) == ["a", "b", "d"]
+    assert "local.mart.d  changed    gs://lake/d/metadata/v" in caplog.text
+    assert export_all(include="lake.tmp_*")["tables"] == 1
+    with pytest.raises(NotFound, match="matches"):
+        export_all(include="typo")
+
+
+def test_one_bad_table_fails_the_task_by_name_and_a_retry_redoes_only_that_one(sandbox, export_all, jobs):
+    sandbox.fail_jobs("accessDenied", "No access", match="lake.b")
+    first = jobs()
+    with pytest.raises(IcebergError, match=r"(?s)1 of 4 tables failed.*local\.lake\.b: .*No access"):
+        export_all(first)
+    assert export_all(jobs(retry_of=first))["tables"] == 4
+    assert exports(sandbox) == ["a", "b", "b", "d", "tmp_c"]
+
+
+def test_a_missing_dataset_does_not_stop_the_others(sandbox, export_all):
+    with pytest.raises(IcebergError, match=r"local\.gone"):
+        export_all(datasets=["gone", "mart"])
+    assert exports(sandbox) == ["d"]
+
+
+def test_a_deferring_export_keeps_to_its_concurrency(sandbox, export_all, jobs):
+    sandbox.job_seconds = 0.3
+    with pytest.raises(StillRunning) as running:
+        export_all(jobs(patience=0), limit=2)
+    assert 1 <= len(running.value.jobs) <= 2
+    assert len(exports(sandbox)) == 4
+
+
+def test_a_thousand_tables_give_a_small_result():
+    names = [f"my-project.warehouse.customer_orders_{n}" for n in range(1000)]
+    assert len(json.dumps(summarize({name: Result(name, changed=True) for name in names}).to_json())) < 25_000

@@ -1,0 +1,181 @@
+from dataclasses import replace
+
+import pytest
+
+from airflow_iceberg_provider.managed import chain
+from airflow_iceberg_provider.managed.dml import run_sql
+from airflow_iceberg_provider.managed.runner import JobRunner, StillRunning
+from airflow_iceberg_provider.managed.work import JobOptions
+from airflow_iceberg_provider.model.errors import IcebergError, InvalidArgument, JobFailed, PermanentError, Unavailable
+from airflow_iceberg_provider.model.ids import TableId
+from airflow_iceberg_provider.model.jobs import Attempt, Job, JobRef
+
+INSERT = "INSERT INTO lake.orders VALUES (1, 'new')"
+
+
+@pytest.fixture
+def rows(sandbox, create):
+    create()
+    return lambda: len(sandbox.query("SELECT * FROM lake.orders"))
+
+
+def insert(runner, sql=INSERT):
+    return run_sql(runner, sql, None, TableId("local", "lake", "orders"))
+
+
+def test_stored_job_ids_and_labels_keep_their_form():
+    attempt = Attempt("prod", "shop.daily", "manual__1", "group.Load", 2, 1700000000000000, 3, 1)
+    assert chain.job_id("airflow", attempt, "write", 0) == "airflow_shop-daily_group-Load_915147650f28e493cf2b_write_0"
+    assert chain.attempt_labels(attempt) == {
+        "airflow-dag": "shop-daily",
+        "airflow-task": "group-load",
+        "iceberg-run-start": "1700000000000000",
+        "iceberg-max-tries": "3",
+        "iceberg-try": "1",
+    }
+
+
+@pytest.mark.parametrize("field", ["deployment", "dag_id", "run_id", "task_id"])
+def test_names_that_look_alike_in_a_job_id_get_separate_chains(field):
+    attempt = Attempt("a.b", "a.b", "a.b", "a.b", -1, 1, 0, 1)
+    assert chain.job_id("p", attempt, "write", 0) != chain.job_id("p", replace(attempt, **{field: "a-b"}), "write", 0)
+
+
+def test_long_and_odd_ids_give_a_job_that_bigquery_takes(cloud, rows):
+    attempt = Attempt("", "Ünï.côde" * 31, "run:1+2", "group.Task" * 25, 7, 1, 0, 1)
+    options = JobOptions.parse("team/a b", {"Cost Center": "R&D", "empty": None}, None, 1)
+    result = insert(JobRunner(cloud, attempt, options))
+    assert rows() == 1
+    assert {"cost-center": "r-d", "empty": ""}.items() <= result.job.labels.items()
+
+
+def test_a_slot_that_bigquery_forgot_and_we_used_again_still_counts():
+    attempt = Attempt("", "d", "r", "t", -1, 9, 3, 2)
+    tries = [replace(attempt, try_number=1), replace(attempt, run_start=1)]
+    jobs = [Job(JobRef("p", "US", str(n)), True, labels=chain.attempt_labels(a)) for n, a in enumerate(tries)]
+    assert chain.next_move(jobs, attempt) is chain.Move.ADOPT
+
+
+@pytest.mark.parametrize("fault", [{"status": 503}, {"drop": True}, {"status": 403, "reason": "rateLimitExceeded"}])
+def test_a_lost_reply_is_answered_by_the_same_job_within_the_try(sandbox, jobs, rows, fault):
+    sandbox.inject("jobs.insert", after=True, **fault)
+    sandbox.inject("jobs.get", 404, skip=1, times=2)
+    assert insert(jobs()).rows_inserted == 1
+    assert rows() == 1
+
+
+def test_an_unreadable_slot_is_never_taken_for_an_empty_one(sandbox, jobs, rows):
+    sandbox.inject("jobs.get", times=None)
+    with pytest.raises(Unavailable):
+        insert(jobs())
+    assert rows() == 0
+
+
+def test_a_retry_adopts_even_after_the_sql_was_edited_and_a_clear_runs_again(jobs, rows, caplog):
+    first = jobs()
+    job_id = insert(first).job_id
+    second = jobs(retry_of=first)
+    assert insert(second, INSERT.replace("1", "2")).job_id == job_id
+    assert rows() == 1
+    insert(jobs(clear_of=second))
+    assert rows() == 2
+    assert f"CLEARED: job local:US.{job_id}" in caplog.text
+
+
+def test_a_zombie_gives_way(jobs, rows):
+    zombie = jobs()
+    insert(jobs(retry_of=zombie))
+    with pytest.raises(IcebergError, match="later try"):
+        insert(zombie)
+    assert rows() == 1
+
+
+@pytest.mark.parametrize(
+    ("reason", "message"),
+    [("backendError", "Oops"), ("invalidQuery", "Could not serialize access to table t due to concurrent update")],
+)
+def test_a_transient_failure_is_resubmitted_a_bounded_number_of_times(sandbox, jobs, rows, reason, message):
+    sandbox.fail_jobs(reason, message, times=chain.MAX_RESUBMITS + 2)
+    first = jobs(sleep=lambda _: None)
+    with pytest.raises(JobFailed, match=message):
+        insert(first)
+    insert(jobs(retry_of=first, sleep=lambda _: None))
+    assert rows() == 1
+
+
+def test_another_failure_waits_for_the_next_try(sandbox, jobs, rows):
+    sandbox.fail_jobs("quotaExceeded", "Quota exceeded")
+    first = jobs()
+    with pytest.raises(JobFailed, match="Quota exceeded"):
+        insert(first)
+    assert rows() == 0
+    insert(jobs(retry_of=first))
+    assert rows() == 1
+
+
+def test_a_failed_script_is_not_run_again_until_it_is_cleared(sandbox, jobs, rows):
+    script = f"{INSERT}; UPDATE lake.orders SET status = 'paid' WHERE true"
+    sandbox.fail_jobs("backendError", "Oops", match="paid")
+    first = jobs()
+    for runner in (first, second := jobs(retry_of=first)):
+        with pytest.raises(PermanentError, match="script"):
+            insert(runner, script)
+    assert rows() == 1
+    assert insert(jobs(clear_of=second), script).rows_updated == 2
+
+
+@pytest.mark.parametrize("too_late", [False, True])
+def test_a_clear_cancels_the_running_job_and_the_rows_arrive_once(sandbox, jobs, rows, too_late):
+    sandbox.job_seconds, sandbox.bigquery.ignore_cancels = (1 if too_late else 60), too_late
+    first = jobs(patience=0)
+    with pytest.raises(StillRunning):
+        insert(first)
+    sandbox.job_seconds = 0
+    cleared = jobs(clear_of=first)
+    assert insert(cleared).rows_inserted == 1
+    assert insert(jobs(retry_of=cleared)).rows_inserted == 1
+    assert rows() == 1
+
+
+@pytest.mark.parametrize("cancel", [True, False])
+def test_a_kill_during_the_insert_request_stops_the_task(sandbox, jobs, rows, cancel):
+    sandbox.job_seconds = 60
+    runner = jobs()
+    sandbox.inject("jobs.insert", call=lambda: runner.stop(cancel=cancel))
+    with pytest.raises(IcebergError, match="stopped"):
+        insert(runner)
+    assert any(r.operation == "jobs.cancel" and r.status == 200 for r in sandbox.requests) == cancel
+
+
+def test_a_stopped_task_submits_nothing(jobs, rows):
+    runner = jobs()
+    runner.stop(cancel=False)
+    with pytest.raises(IcebergError, match="stopped"):
+        insert(runner)
+    assert rows() == 0
+
+
+def test_job_config_adds_settings(sandbox, jobs, rows):
+    config = {"jobTimeoutMs": 60000, "labels": {"a": "b"}, "query": {"maximumBytesBilled": "9999999"}, "load": {}}
+    insert(jobs(options=JobOptions.parse(None, None, config, 1)))
+    sent = sandbox.jobs()[-1]["configuration"]
+    assert (str(sent["jobTimeoutMs"]), sent["labels"]["a"], sent["query"]["maximumBytesBilled"]) == (
+        "60000",
+        "b",
+        "9999999",
+    )
+
+
+@pytest.mark.parametrize(
+    ("labels", "config", "words"),
+    [
+        (None, {"dryRun": True}, "dryRun"),
+        (None, {"load": {"writeDisposition": "WRITE_TRUNCATE"}}, "load.writeDisposition"),
+        ({"1st": "x"}, None, "start with a letter"),
+        ({"a": "x" * 64}, None, "63 characters"),
+        ({f"k{n}": "" for n in range(60)}, None, "room for 54"),
+    ],
+)
+def test_options_that_cannot_work_are_refused(labels, config, words):
+    with pytest.raises(InvalidArgument, match=words):
+        JobOptions.parse(None, labels, config, 1)
