@@ -13,6 +13,19 @@ from dataclasses import asdict, dataclass, field
 from airflow_iceberg_provider.sandbox.api import ApiError
 from airflow_iceberg_provider.sandbox.storage import Storage
 
+# What the log calls each gRPC method.
+OPERATIONS = {
+    "CreateTopic": "topics.create",
+    "GetTopic": "topics.get",
+    "Publish": "topics.publish",
+    "CreateSubscription": "subscriptions.create",
+    "GetSubscription": "subscriptions.get",
+    "DeleteSubscription": "subscriptions.delete",
+    "Pull": "subscriptions.pull",
+    "Acknowledge": "subscriptions.acknowledge",
+    "ModifyAckDeadline": "subscriptions.modifyAckDeadline",
+}
+
 _RECORD = "pubsub.json"
 _ID = r"(?!goog)[A-Za-z][A-Za-z0-9._~%+-]{2,254}"
 

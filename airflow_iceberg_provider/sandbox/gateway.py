@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import asyncio
 import json
-import logging
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -14,7 +13,7 @@ from urllib.parse import parse_qsl, unquote, urlsplit
 from starlette.routing import compile_path
 
 from airflow_iceberg_provider.sandbox import batch
-from airflow_iceberg_provider.sandbox.api import ApiError, Request, Resource, Response, Route, not_implemented
+from airflow_iceberg_provider.sandbox.api import Request, Resource, Response, Route, not_implemented
 from airflow_iceberg_provider.sandbox.fields import parse_mask, select
 from airflow_iceberg_provider.sandbox.tokens import identity
 from airflow_iceberg_provider.sandbox.traffic import Exchange, Fault, Traffic
@@ -32,8 +31,6 @@ _STATUS_NAMES = {
     500: "INTERNAL",
     504: "DEADLINE_EXCEEDED",
 }
-
-log = logging.getLogger(__name__)
 
 
 class Dropped(Exception):
@@ -127,12 +124,8 @@ class Gateway:
     def _in_thread(self, function: Callable[..., Any], *arguments: object) -> asyncio.Future[Any]:
         return asyncio.get_running_loop().run_in_executor(self._threads, function, *arguments)
 
-    def _refusal(self, error: Exception) -> Response:
-        if not isinstance(error, ApiError):
-            log.error("The sandbox failed to handle a request", exc_info=error)
-            self._traffic.crashes.append(error)
-            # Not 500, which clients would retry for minutes.
-            error = ApiError(400, "sandboxFailure", f"The sandbox failed: {error!r}")
+    def _refusal(self, failure: Exception) -> Response:
+        error = self._traffic.as_refusal(failure)
         detail = {"message": error.message, "domain": "global", "reason": error.reason}
         body = {"code": error.status, "message": error.message, "errors": [detail], "status": status_name(error.status)}
         return _json_response(error.status, {"error": body})

@@ -16,7 +16,7 @@ from google.protobuf import json_format
 from google.pubsub_v1 import types
 
 from airflow_iceberg_provider.sandbox.api import ApiError, not_implemented
-from airflow_iceberg_provider.sandbox.broker import Broker
+from airflow_iceberg_provider.sandbox.broker import OPERATIONS, Broker
 from airflow_iceberg_provider.sandbox.gateway import status_name
 from airflow_iceberg_provider.sandbox.server import HOST
 from airflow_iceberg_provider.sandbox.tokens import identity
@@ -33,16 +33,16 @@ class PubSub:
         self._broker = broker
         self._traffic = traffic
         self._closed = threading.Event()
-        self._methods: dict[str, tuple[str, Any, Handler]] = {
-            "CreateTopic": ("topics.create", types.Topic, self._create_topic),
-            "GetTopic": ("topics.get", types.GetTopicRequest, self._get_topic),
-            "Publish": ("topics.publish", types.PublishRequest, self._publish),
-            "CreateSubscription": ("subscriptions.create", types.Subscription, self._create_subscription),
-            "GetSubscription": ("subscriptions.get", types.GetSubscriptionRequest, self._get_subscription),
-            "DeleteSubscription": ("subscriptions.delete", types.DeleteSubscriptionRequest, self._delete_subscription),
-            "Pull": ("subscriptions.pull", types.PullRequest, self._pull),
-            "Acknowledge": ("subscriptions.acknowledge", types.AcknowledgeRequest, self._acknowledge),
-            "ModifyAckDeadline": ("subscriptions.modifyAckDeadline", types.ModifyAckDeadlineRequest, self._extend),
+        self._methods: dict[str, tuple[Any, Handler]] = {
+            "CreateTopic": (types.Topic, self._create_topic),
+            "GetTopic": (types.GetTopicRequest, self._get_topic),
+            "Publish": (types.PublishRequest, self._publish),
+            "CreateSubscription": (types.Subscription, self._create_subscription),
+            "GetSubscription": (types.GetSubscriptionRequest, self._get_subscription),
+            "DeleteSubscription": (types.DeleteSubscriptionRequest, self._delete_subscription),
+            "Pull": (types.PullRequest, self._pull),
+            "Acknowledge": (types.AcknowledgeRequest, self._acknowledge),
+            "ModifyAckDeadline": (types.ModifyAckDeadlineRequest, self._extend),
         }
         self._threads = ThreadPoolExecutor(256, "sandbox-pubsub")
         self._server = grpc.server(self._threads, handlers=[self], options=[("grpc.so_reuseport", 0)])
@@ -65,17 +65,19 @@ class PubSub:
         return grpc.unary_unary_rpc_method_handler(functools.partial(self._answer, details.method))
 
     def _answer(self, method: str, payload: bytes, context: Any) -> bytes:
-        operation, request_type, handler = self._methods[method.rpartition("/")[2]]
+        rpc = method.rpartition("/")[2]
+        request_type, handler = self._methods[rpc]
         request = request_type.deserialize(payload)
         headers = {name: str(value) for name, value in context.invocation_metadata()}
         body = json_format.MessageToJson(request_type.pb(request), indent=None).encode()
-        exchange = Exchange(operation, "GRPC", method, {}, headers, body, identity(headers))
+        exchange = Exchange(OPERATIONS[rpc], "GRPC", method, {}, headers, body, identity(headers))
         fault = self._traffic.admit(exchange)
         self._closed.wait(self._traffic.latency)
         handle = functools.partial(handler, request, context)
         try:
             reply = self._handle_with(fault, handle) if fault else handle()
-        except ApiError as error:
+        except Exception as failure:
+            error = self._traffic.as_refusal(failure)
             exchange.status = error.status
             context.abort(grpc.StatusCode[status_name(error.status)], error.message)
         encoded = b"" if reply is None else bytes(type(reply).serialize(reply))

@@ -18,7 +18,7 @@ import pyarrow.parquet as pq
 from airflow_iceberg_provider.sandbox import tokens
 from airflow_iceberg_provider.sandbox.api import Resource
 from airflow_iceberg_provider.sandbox.bigquery import BigQuery
-from airflow_iceberg_provider.sandbox.broker import Broker
+from airflow_iceberg_provider.sandbox.broker import OPERATIONS, Broker
 from airflow_iceberg_provider.sandbox.buckets import Buckets
 from airflow_iceberg_provider.sandbox.descriptions import Descriptions
 from airflow_iceberg_provider.sandbox.fileio import FOLDER
@@ -268,9 +268,8 @@ class Sandbox:
         :param drop: Close the connection instead of replying.
         :param call: Run at that moment, for example to let a rival write.
         """
-        known = self._gateway.operations
-        is_pubsub = operation.startswith(("topics.", "subscriptions."))
-        if not (is_pubsub or any(fnmatchcase(name, operation) for name in known)):
+        known = {*self._gateway.operations, *OPERATIONS.values()}
+        if not any(fnmatchcase(name, operation) for name in known):
             raise ValueError(f"The sandbox has no operation {operation!r}. It has: {', '.join(sorted(known))}.")
         if isinstance(status, EllipsisType):
             status = None if call else 503

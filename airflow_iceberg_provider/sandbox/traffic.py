@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -108,3 +109,11 @@ class Traffic:
             if self.recording:
                 self.requests.append(exchange)
             return next((fault for fault in tuple(self.faults) if fault.strikes(exchange)), None)
+
+    def as_refusal(self, error: Exception) -> ApiError:
+        if isinstance(error, ApiError):
+            return error
+        logging.getLogger(__name__).error("The sandbox failed to handle a request", exc_info=error)
+        self.crashes.append(error)
+        # Not 500, which clients would retry for minutes.
+        return ApiError(400, "sandboxFailure", f"The sandbox failed: {error!r}")
