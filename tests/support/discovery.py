@@ -17,6 +17,9 @@ def check_request(entry):
     if method is None:
         return
     parameters = document["parameters"] | method.get("parameters", {}) | _PROTOCOL
+    if entry.operation in ("jobs.get", "jobs.cancel"):
+        # Google's own client adds this to both, although the document does not list it.
+        parameters["projection"] = {"type": "string", "enum": ["full"]}
     problems = [problem for name, text in entry.query.items() for problem in _parameter(name, text, parameters)]
     problems += [
         f"?{name}: required"
