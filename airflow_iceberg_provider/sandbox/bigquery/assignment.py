@@ -4,8 +4,7 @@ from __future__ import annotations
 
 from sqlglot import exp
 
-from airflow_iceberg_provider.sandbox.bigquery.dialect import coerce_literal
-from airflow_iceberg_provider.sandbox.bigquery.fields import Field
+from airflow_iceberg_provider.sandbox.bigquery.fields import TIME_TYPES, Field
 from airflow_iceberg_provider.sandbox.bigquery.lexer import quoted
 
 _COERCIONS = {
@@ -29,9 +28,10 @@ def _equivalent(one: Field, other: Field) -> bool:
 
 def adapt(node: exp.Expr, column: Field) -> exp.Expr:
     """The expression with its literals typed for the column, also inside array and struct constructors."""
-    if isinstance(node, (exp.Alias, exp.PropertyEQ)):
-        key = "this" if isinstance(node, exp.Alias) else "expression"
-        node.set(key, adapt(node.args[key], column))
+    if isinstance(node, (exp.Alias, exp.Paren)):
+        node.set("this", adapt(node.this, column))
+    elif isinstance(node, (exp.Column, exp.Var)) and node.sql().upper() == "DEFAULT":
+        return cast(exp.null(), column)
     elif isinstance(node, exp.Null) or (column.repeated and isinstance(node, exp.Array) and not node.expressions):
         return cast(node, column)
     elif column.repeated:
@@ -44,8 +44,8 @@ def adapt(node: exp.Expr, column: Field) -> exp.Expr:
             for value, field in zip(values, column.fields, strict=True)
         ]
         return exp.Struct(expressions=members)
-    elif not column.fields:
-        return coerce_literal(node, column.type)
+    elif (node.is_string and column.type in TIME_TYPES) or (node.is_number and column.type.endswith("NUMERIC")):
+        return cast(node, column)
     return node
 
 

@@ -7,29 +7,32 @@ from datetime import datetime
 from typing import Any
 
 from airflow_iceberg_provider.sandbox.api import Resource, not_implemented
-from airflow_iceberg_provider.sandbox.bigquery.dialect import parse
 from airflow_iceberg_provider.sandbox.bigquery.errors import invalid_query
 from airflow_iceberg_provider.sandbox.bigquery.fields import SCALAR_TYPES, Field, Fields, find_field
 from airflow_iceberg_provider.sandbox.bigquery.lexer import Tokens
+from airflow_iceberg_provider.sandbox.bigquery.parser import parse
 from airflow_iceberg_provider.sandbox.bigquery.queries import Scope
 from airflow_iceberg_provider.sandbox.bigquery.session import Session
 
 _ALIASES = {
     **dict.fromkeys(("INT", "SMALLINT", "INTEGER", "BIGINT", "TINYINT", "BYTEINT"), "INT64"),
-    "BOOLEAN": "BOOL", "DECIMAL": "NUMERIC", "BIGDECIMAL": "BIGNUMERIC",
+    "BOOLEAN": "BOOL",
+    "DECIMAL": "NUMERIC",
+    "BIGDECIMAL": "BIGNUMERIC",
 }
 # Each option's Python type, and where its value goes in the table's resource.
-_GENERAL: dict[str, tuple[type | tuple[type, ...], str]] = {
+_Options = dict[str, tuple[type | tuple[type, ...], str]]
+_GENERAL: _Options = {
     "description": (str, "description"),
     "friendly_name": (str, "friendlyName"),
     "expiration_timestamp": (datetime, "expirationTime"),
     "require_partition_filter": (bool, "requirePartitionFilter"),
 }
-_STANDARD = _GENERAL | {
+_STANDARD: _Options = _GENERAL | {
     "labels": (list, "labels"),
     "partition_expiration_days": ((int, float), "timePartitioning.expirationMs"),
 }
-_OPTIONS = {
+_OPTIONS: dict[str, _Options] = {
     "standard": _STANDARD,
     "managed": _STANDARD
     | {

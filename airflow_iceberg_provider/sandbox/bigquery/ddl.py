@@ -15,12 +15,12 @@ from airflow_iceberg_provider.sandbox.bigquery.clauses import (
     parse_partitioning,
 )
 from airflow_iceberg_provider.sandbox.bigquery.datafiles import write_rows
-from airflow_iceberg_provider.sandbox.bigquery.dialect import parse
 from airflow_iceberg_provider.sandbox.bigquery.errors import duplicate, invalid, invalid_query
 from airflow_iceberg_provider.sandbox.bigquery.export import export_metadata, write_stub
 from airflow_iceberg_provider.sandbox.bigquery.fields import Fields
 from airflow_iceberg_provider.sandbox.bigquery.lexer import Tokens
 from airflow_iceberg_provider.sandbox.bigquery.names import TableId
+from airflow_iceberg_provider.sandbox.bigquery.parser import parse
 from airflow_iceberg_provider.sandbox.bigquery.queries import Scope, name_columns
 from airflow_iceberg_provider.sandbox.bigquery.results import Result
 from airflow_iceberg_provider.sandbox.bigquery.session import Session

@@ -4,80 +4,42 @@ from __future__ import annotations
 
 import re
 
-import sqlglot
 from sqlglot import exp
-from sqlglot.errors import ErrorLevel, ParseError, SqlglotError
+from sqlglot.errors import ErrorLevel, SqlglotError
 
 from airflow_iceberg_provider.sandbox.api import not_implemented
 from airflow_iceberg_provider.sandbox.bigquery.errors import invalid_query
 from airflow_iceberg_provider.sandbox.bigquery.fields import BIGNUMERIC_SCALE
-from airflow_iceberg_provider.sandbox.bigquery.lexer import Token, Tokens, quoted
+from airflow_iceberg_provider.sandbox.bigquery.signatures import MOMENT, NUMBER, checked, numeric_if_any
 
-_NUMBER = "INT64|NUMERIC|FLOAT64"
-_MOMENT = "DATE|DATETIME|TIMESTAMP"
 # By sqlglot's name for a type: BigQuery's name, DuckDB's, and what BigQuery can cast to it.
 _TYPES = {
-    **dict.fromkeys(("BIGINT", "INT", "SMALLINT", "TINYINT"), ("INT64", "BIGINT", f"{_NUMBER}|BOOL|STRING")),
-    "DOUBLE": ("FLOAT64", "DOUBLE", f"{_NUMBER}|STRING"),
-    "DECIMAL": ("NUMERIC", "DECIMAL(38, 9)", f"{_NUMBER}|STRING"),
-    "BIGDECIMAL": ("BIGNUMERIC", f"DECIMAL(38, {BIGNUMERIC_SCALE})", f"{_NUMBER}|STRING"),
+    **dict.fromkeys(("BIGINT", "INT", "SMALLINT", "TINYINT"), ("INT64", "BIGINT", f"{NUMBER}|BOOL|STRING")),
+    "DOUBLE": ("FLOAT64", "DOUBLE", f"{NUMBER}|STRING"),
+    "DECIMAL": ("NUMERIC", "DECIMAL(38, 9)", f"{NUMBER}|STRING"),
+    "BIGDECIMAL": ("BIGNUMERIC", f"DECIMAL(38, {BIGNUMERIC_SCALE})", f"{NUMBER}|STRING"),
     "BOOLEAN": ("BOOL", "BOOLEAN", "BOOL|INT64|STRING"),
-    "TEXT": ("STRING", "TEXT", f"{_NUMBER}|{_MOMENT}|TIME|BOOL|STRING|BYTES"),
+    "TEXT": ("STRING", "TEXT", f"{NUMBER}|{MOMENT}|TIME|BOOL|STRING|BYTES"),
     "BINARY": ("BYTES", "BLOB", "BYTES|STRING"),
-    "DATE": ("DATE", "DATE", f"{_MOMENT}|STRING"),
+    "DATE": ("DATE", "DATE", f"{MOMENT}|STRING"),
     "TIME": ("TIME", "TIME", "TIME|DATETIME|TIMESTAMP|STRING"),
-    "TIMESTAMP": ("DATETIME", "TIMESTAMP", f"{_MOMENT}|STRING"),
-    "TIMESTAMPTZ": ("TIMESTAMP", "TIMESTAMPTZ", f"{_MOMENT}|STRING"),
+    "TIMESTAMP": ("DATETIME", "TIMESTAMP", f"{MOMENT}|STRING"),
+    "TIMESTAMPTZ": ("TIMESTAMP", "TIMESTAMPTZ", f"{MOMENT}|STRING"),
 }
-_COMPARABLE = "|".join(
-    f"({family}), ({family})"
-    for family in (_NUMBER, "DATE|DATETIME", "TIMESTAMP", "TIME", "STRING", "BYTES", "BOOL", "STRUCT", "INTERVAL")
-)
+_COMPARABLE = [NUMBER, "DATE|DATETIME", "TIMESTAMP", "TIME", "STRING", "BYTES", "BOOL", "STRUCT", "INTERVAL"]
 _COMPARISONS = (exp.EQ, exp.NEQ, exp.LT, exp.LTE, exp.GT, exp.GTE, exp.NullSafeEQ, exp.NullSafeNEQ)
-# The types that a function's first argument may have, where DuckDB takes more.
-_ARGUMENTS: dict[type[exp.Expr], tuple[str, str]] = {
-    exp.TsOrDsToDatetime: ("DATETIME", f"{_MOMENT}|STRING"),
-    exp.Timestamp: ("TIMESTAMP", f"{_MOMENT}|STRING"),
-    exp.UnixToTime: ("TIMESTAMP_MICROS", "INT64"),
-    exp.UnixMicros: ("UNIX_MICROS", "TIMESTAMP"),
-    exp.IntDiv: ("DIV", "INT64|NUMERIC"),
-    exp.Mod: ("MOD", "INT64|NUMERIC"),
+_MOST_CHECKED = 3
+_SPECIFIER = re.compile(r"%[^a-zA-Z%]*[a-zA-Z%]")
+# Functions whose first argument DuckDB takes in more types: the name, BigQuery's types, and the result's type.
+_FUNCTIONS: dict[type[exp.Expr], tuple[str, str, str | None]] = {
+    exp.TsOrDsToDatetime: ("DATETIME", f"{MOMENT}|STRING", "TIMESTAMP"),
+    exp.Timestamp: ("TIMESTAMP", f"{MOMENT}|STRING", "TIMESTAMPTZ"),
+    exp.StrToTime: ("PARSE_TIMESTAMP", "STRING", "TIMESTAMPTZ"),
+    exp.UnixToTime: ("TIMESTAMP_MICROS", "INT64", "TIMESTAMPTZ"),
+    exp.UnixMicros: ("UNIX_MICROS", "TIMESTAMP", "BIGINT"),
+    exp.IntDiv: ("DIV", "INT64|NUMERIC", None),
+    exp.Mod: ("MOD", "INT64|NUMERIC", None),
 }
-# The result types of functions for which DuckDB gives a zone-less timestamp.
-_RESULTS: dict[type[exp.Expr], str] = {exp.UnixToTime: "TIMESTAMPTZ", exp.StrToTime: "TIMESTAMPTZ"}
-_UNKNOWN_TO_SQLGLOT = ("ERROR", "IEEE_DIVIDE")
-
-
-def parse(tokens: Tokens, parameters: dict[str, str], before: str = "") -> exp.Expr:
-    pieces, end = [before], None
-    for token in tokens.all:
-        pieces.append(("" if token.start == end else " ") + _spell(token, parameters))
-        end = token.end
-    try:
-        return sqlglot.parse_one("".join(pieces), read="bigquery")
-    except ParseError as error:
-        first = error.errors[0] if error.errors else {"description": str(error), "highlight": ""}
-        raise invalid_query(f'Syntax error: {first["description"]} near "{first["highlight"]}"') from None
-    except SqlglotError as error:
-        raise invalid_query(f"Syntax error: {error}") from None
-
-
-def _spell(token: Token, parameters: dict[str, str]) -> str:
-    match token.kind:
-        case "string":
-            return quoted(token.value)
-        case "name":
-            return quoted(token.value, "`")
-        case "bytes":
-            return f"FROM_HEX('{token.value}')"
-        case "parameter":
-            name = token.value[1:].strip("`")
-            if name.lower() in parameters:
-                return parameters[name.lower()]
-            if token.value.startswith(("?", "@@")):
-                raise not_implemented(f"positional parameters and system variables, such as {token.value}")
-            raise invalid_query(f"Query parameter '{name}' not found")
-    return token.value
 
 
 def to_duckdb(node: exp.Expr) -> str:
@@ -90,10 +52,6 @@ def to_duckdb(node: exp.Expr) -> str:
     return _generate(root.this)
 
 
-def identifier(name: str) -> str:
-    return '"' + name.replace('"', '""') + '"'
-
-
 def _generate(node: exp.Expr) -> str:
     try:
         return node.sql("duckdb", unsupported_level=ErrorLevel.RAISE, comments=False)
@@ -101,8 +59,19 @@ def _generate(node: exp.Expr) -> str:
         raise not_implemented(f"this SQL: {error}") from None
 
 
-def _raw(sql: str) -> exp.Expr:
-    return exp.Var(this=sql)
+def _raw(sql: str, like: str | None = None) -> exp.Expr:
+    """Finished SQL. `like` is a short expression of the same type, which keeps nested checks from multiplying."""
+    node = exp.Var(this=sql)
+    node.meta["like"] = like
+    return node
+
+
+def _like(node: exp.Expr) -> str:
+    return node.meta.get("like") or _generate(node)
+
+
+def _checked(node: exp.Expr, operands: list[exp.Expr], families: list[str], before: str, after: str = "") -> exp.Expr:
+    return _raw(checked(_generate(node), list(map(_like, operands)), families, before, after), _like(node))
 
 
 def _mend(node: exp.Expr) -> exp.Expr:
@@ -114,25 +83,63 @@ def _mend(node: exp.Expr) -> exp.Expr:
     elif isinstance(node, exp.Literal) and "\0" in node.name:
         parts = (_generate(exp.Literal.string(part)) for part in node.name.split("\0"))
         return _raw(f"({' || chr(0) || '.join(parts)})")
-    elif isinstance(node, exp.Anonymous) and node.name.upper() not in _UNKNOWN_TO_SQLGLOT:
-        raise not_implemented(f"the function {node.name.upper()}, if BigQuery has it")
-    elif isinstance(node, exp.Anonymous) and node.name.upper() == "IEEE_DIVIDE":
-        return _raw("(" + " / ".join(f"({_generate(operand)})" for operand in node.expressions) + ")")
+    elif isinstance(node, exp.Anonymous):
+        return _mend_unknown_function(node)
     elif isinstance(node, exp.Div):
-        return _mend_division(node)
+        left, right = _generate(node.this), _generate(node.expression)
+        quotient = f"CASE WHEN ({right}) = 0 THEN error('division by zero') ELSE ({left}) / ({right}) END"
+        return _raw(numeric_if_any(quotient, [_like(node.this), _like(node.expression)]))
     elif isinstance(node, (exp.Add, exp.Mul)) and node.this.is_int and node.expression.is_int:
         node.set("this", _raw(f"CAST({_generate(node.this)} AS BIGINT)"))
-    elif isinstance(node, _COMPARISONS):
-        _check_comparison(node)
-    elif isinstance(node, (exp.DateAdd, exp.DateSub, exp.DateTrunc)) and not node.this.is_string:
-        return _raw(f"cast_to_type({_generate(node)}, {_generate(node.this)})")
-    if type(node) in _ARGUMENTS and not _adapts(node.this):
-        name, allowed = _ARGUMENTS[type(node)]
-        before = f"No matching signature for function {name} for argument type "
-        node.set("this", _raw(_checked(_generate(node.this), [node.this], allowed, before)))
-    if type(node) in _RESULTS:
-        return _raw(f"CAST({_generate(node)} AS {_RESULTS[type(node)]})")
+    elif isinstance(node, (exp.SafeDivide, exp.Avg)) and not isinstance(node.parent, exp.Window):
+        operands = [operand for operand in node.iter_expressions() if not isinstance(operand, exp.Distinct)]
+        return _raw(numeric_if_any(_generate(node), list(map(_like, operands)))) if operands else node
+    elif isinstance(node, exp.SafeFunc):
+        return _raw(f"TRY({_generate(node.this)})")
+    elif isinstance(node, exp.Format) and node.this.is_string:
+        _mend_format(node)
+    elif isinstance(node, exp.TsOrDsToTime):
+        return _raw(_time_of(node.this, "CAST"), "CAST(NULL AS TIME)")
+    elif isinstance(node, (exp.DateAdd, exp.DateSub, exp.DateTrunc)):
+        like = "CAST(NULL AS DATE)" if node.this.is_string else _like(node.this)
+        return _raw(f"cast_to_type({_generate(node)}, {like})", like)
+    elif type(node) in _FUNCTIONS:
+        return _mend_function(node)
+    else:
+        _check_operands(node)
     return node
+
+
+def _mend_unknown_function(node: exp.Anonymous) -> exp.Expr:
+    name = node.name.upper()
+    if name == "IEEE_DIVIDE":
+        return _raw("(" + " / ".join(f"({_generate(operand)})" for operand in node.expressions) + ")")
+    if name != "ERROR":
+        raise not_implemented(f"the function {name}, if BigQuery has it")
+    return node
+
+
+def _mend_function(node: exp.Expr) -> exp.Expr:
+    name, allowed, result = _FUNCTIONS[type(node)]
+    operand = node.this
+    typed = _raw(f"CAST({_generate(node)} AS {result})", f"CAST(NULL AS {result})") if result else exp.paren(node)
+    return _checked(typed, [operand], [allowed], f"No matching signature for function {name} for argument type ")
+
+
+def _mend_format(node: exp.Format) -> None:
+    """DuckDB lacks %t, which prints any value, and %T, which prints it as a literal."""
+    specifiers = [found for found in _SPECIFIER.findall(node.this.name) if found != "%%"]
+    for specifier, argument in zip(specifiers, list(node.expressions), strict=False):
+        if specifier[-1] in "tT":
+            printed = f"{'to_json' if specifier[-1] == 'T' else ''}({_generate(argument)})"
+            argument.replace(_raw(f"coalesce(CAST({printed} AS TEXT), 'NULL')"))
+    node.set("this", exp.Literal.string(_SPECIFIER.sub(lambda found: re.sub("[tT]", "s", found[0]), node.this.name)))
+
+
+def _time_of(operand: exp.Expr, cast: str) -> str:
+    value = _generate(operand)
+    zoned = f"typeof({_like(operand)}) = 'TIMESTAMP WITH TIME ZONE'"
+    return f"CASE WHEN {zoned} THEN CAST(TRY_CAST({value} AS TIMESTAMP) AS TIME) ELSE {cast}({value} AS TIME) END"
 
 
 def _mend_type(node: exp.DataType) -> None:
@@ -153,14 +160,16 @@ def _mend_type(node: exp.DataType) -> None:
 
 
 def _mend_cast(node: exp.Cast) -> exp.Expr:
-    if "bigquery" not in node.to.meta or node.args.get("format"):
-        return node
+    if node.args.get("format"):
+        raise not_implemented("the FORMAT clause of CAST")
+    if "bigquery" not in node.to.meta:
+        return _mend_nested_cast(node)
     name, target, sources = node.to.meta["bigquery"]
-    safe = isinstance(node, exp.TryCast)
-    cast, value = "TRY_CAST" if safe else "CAST", _generate(node.this)
-    if isinstance(node.this, exp.Null):
-        return _raw(f"CAST(NULL AS {target})")
-    text, kind = f"CAST({value} AS TEXT)", f"typeof({value})"
+    operand, null, safe = node.this, f"CAST(NULL AS {target})", isinstance(node, exp.TryCast)
+    if isinstance(operand, exp.Null):
+        return _raw(null, null)
+    cast, value, kind = "TRY_CAST" if safe else "CAST", _generate(operand), f"typeof({_like(operand)})"
+    text = f"CAST({value} AS TEXT)"
     special = {
         "STRING": f"WHEN {kind} = 'BLOB' THEN {'TRY' if safe else ''}(decode(TRY_CAST({value} AS BLOB)))",
         "BYTES": f"WHEN {kind} = 'VARCHAR' THEN encode({text})",
@@ -169,48 +178,47 @@ def _mend_cast(node: exp.Cast) -> exp.Expr:
         f"WHEN {kind} = 'VARCHAR' AND NOT regexp_full_match({text}, '\\s*[+-]?(\\d+|0[xX][0-9a-fA-F]+)\\s*') "
         + ("THEN NULL" if safe else f"THEN error('Bad int64 value: ' || {text})"),
     }
-    sql = f"{cast}({value} AS {target})"
-    if name in special:
-        sql = f"CASE {special[name]} ELSE {sql} END"
-    return _raw(
-        sql if node.this.is_string else _checked(sql, [node.this], sources, "Invalid cast from ", f" to {name}")
-    )
+    sql = _time_of(operand, cast) if name == "TIME" else f"{cast}({value} AS {target})"
+    result = _raw(f"CASE {special[name]} ELSE {sql} END" if name in special else sql, null)
+    return result if operand.is_string else _checked(result, [operand], [sources], "Invalid cast from ", f" to {name}")
 
 
-def _mend_division(node: exp.Div) -> exp.Expr:
-    left, right = _generate(node.this), _generate(node.expression)
-    quotient = f"CASE WHEN ({right}) = 0 THEN error('division by zero') ELSE ({left}) / ({right}) END"
-    return _raw(f"bq_quotient({quotient}, {_kinds([node.this, node.expression])})")
+def _mend_nested_cast(node: exp.Cast) -> exp.Expr:
+    """BigQuery casts a struct by position, not by name, and never changes an array's element type."""
+    if isinstance(node.this, exp.Struct):
+        values = (item.expression if isinstance(item, exp.PropertyEQ) else item for item in node.this.expressions)
+        return _raw(f"CAST(row({', '.join(map(_generate, values))}) AS {_generate(node.to)})")
+    if isinstance(node.this, (exp.Null, exp.Array, exp.Tuple)):
+        return node
+    if node.to.is_type("struct"):
+        return _raw(f"CAST(struct_values({_generate(node.this)}) AS {_generate(node.to)})")
+    element = node.to.expressions[0].meta.get("bigquery", ["STRUCT"])[0].removeprefix("BIG")
+    return _checked(node, [node.this], [f"ARRAY<{element}>"], "Invalid cast from ", f" to an array of {element}")
 
 
-def _check_comparison(node: exp.Expr) -> None:
-    left, right = node.this, node.expression
-    if isinstance(left, exp.Null) or isinstance(right, exp.Null) or (left.is_string and right.is_string):
-        return
-    before = "No matching signature for a comparison for argument types: "
-    if left.is_string or right.is_string:
-        key, other = ("expression", right) if left.is_string else ("this", left)
-        node.set(key, _raw(_checked(_generate(other), [other], f"STRING|TIME|{_MOMENT}", before, ", STRING")))
-    elif not isinstance(right, (exp.Any, exp.All)):
-        node.set("this", _raw(_checked(_generate(left), [left, right], _COMPARABLE, before)))
+def _check_operands(node: exp.Expr) -> None:
+    if isinstance(node, (*_COMPARISONS, exp.Between)) or (isinstance(node, exp.In) and node.expressions):
+        operands = [operand for operand in node.iter_expressions() if not isinstance(operand, (exp.Any, exp.All))]
+        _check_alike(operands[:_MOST_CHECKED], _COMPARABLE, "a comparison")
+    elif isinstance(node, exp.Coalesce):
+        _check_alike(list(node.iter_expressions()), [*_COMPARABLE, "ARRAY", "JSON"], "COALESCE")
+    elif isinstance(node, exp.Case) or (isinstance(node, exp.If) and not isinstance(node.parent, exp.Case)):
+        results = [branch.args.get("true") for branch in node.args.get("ifs", [node])]
+        results.append(node.args.get("default") or node.args.get("false"))
+        _check_alike(list(filter(None, results)), [*_COMPARABLE, "ARRAY", "JSON"], node.key.upper())
+    elif isinstance(node, (exp.Where, exp.Qualify)) and not isinstance(node.this, (exp.Predicate, exp.Connector)):
+        node.set("this", _checked(node.this, [node.this], ["BOOL"], "A condition must be BOOL, not "))
+    elif isinstance(node, exp.Window):
+        for key in list(node.args.get("partition_by") or ()):
+            allowed = [f"INT64|NUMERIC|BOOL|STRING|BYTES|TIME|{MOMENT}"]
+            key.replace(_checked(key, [key], allowed, "Partitioning by expressions of type ", " is not allowed"))
 
 
-def _adapts(node: exp.Expr) -> bool:
-    return isinstance(node, exp.Null) or node.is_string
-
-
-def _kinds(operands: list[exp.Expr]) -> str:
-    return " || ', ' || ".join(f"bq_kind(typeof({_generate(operand)}))" for operand in operands)
-
-
-def _checked(sql: str, operands: list[exp.Expr], allowed: str, before: str, after: str = "") -> str:
-    return f"bq_checked({sql}, {_kinds(operands)}, '{allowed}|.*NULL.*', '{before}', '{after}')"
-
-
-def coerce_literal(node: exp.Expr, sql_type: str) -> exp.Expr:
-    """A literal takes the type that its place wants, where BigQuery allows that."""
-    bare = node.unnest() if isinstance(node, exp.Paren) else node
-    adapts = (bare.is_string and re.fullmatch(f"TIME|{_MOMENT}", sql_type)) or (
-        bare.is_number and "NUMERIC" in sql_type
-    )
-    return exp.Cast(this=bare, to=exp.DataType.build(sql_type, dialect="bigquery")) if adapts else node
+def _check_alike(operands: list[exp.Expr], families: list[str], what: str) -> None:
+    """NULL and ERROR() fit any type, and a string literal also fits a date or a time."""
+    typed = [node for node in operands if not (node.is_string or isinstance(node, (exp.Null, exp.Anonymous)))]
+    text = any(node.is_string for node in operands)
+    if len(typed) + text > 1:
+        families = ["STRING", "TIME", "DATE|DATETIME", "TIMESTAMP"] if text else families
+        before = f"No matching signature for {what} for argument types: "
+        typed[0].replace(_checked(typed[0], typed, families, before, ", STRING" * text))

@@ -109,7 +109,9 @@ class _Change:
 
     def commit(self) -> dict[str, int]:
         session, table = self._scope.session, self.table
-        if len(set(self._touched)) < len(self._touched):
+        touched = set(self._touched)
+        # BigQuery lets a row match twice only in a statement that updates nothing.
+        if self._updated and len(touched) < len(self._touched):
             raise invalid_query("UPDATE/MERGE must match at most one source row for each target row")
         inserted, updated = (sum(map(len, parts)) for parts in (self._inserted, self._updated))
         parts, files = self._updated + self._inserted, table.files
@@ -120,7 +122,7 @@ class _Change:
         session.count_update(table, refusable=False)
         if self._touched or inserted:
             session.save(replace(table, files=files + write_rows(session.catalog, table, concat(parts, table.fields))))
-        return {"inserted": inserted, "updated": updated, "deleted": len(self._touched) - updated}
+        return {"inserted": inserted, "updated": updated, "deleted": len(touched) - updated}
 
     def _columns(self, listed: list[exp.Expr]) -> Fields:
         columns: list[Field] = []

@@ -16,6 +16,7 @@ from duckdb.sqltypes import DuckDBPyType
 from airflow_iceberg_provider.sandbox.api import not_implemented
 from airflow_iceberg_provider.sandbox.bigquery.errors import invalid_query
 from airflow_iceberg_provider.sandbox.bigquery.fields import Field, Fields, decimal_type
+from airflow_iceberg_provider.sandbox.bigquery.signatures import refusal
 
 _CONFIGURATION: dict[str, str | bool | int | float | list[str]] = {
     "threads": 1,
@@ -35,20 +36,6 @@ _TYPES = {
     "timestamp": "DATETIME",
     "timestamp with time zone": "TIMESTAMP",
 }
-_KIND_CASES = " ".join(f"WHEN '{duck.upper()}' THEN '{name}'" for duck, name in _TYPES.items())
-# Every NUMERIC has 38 digits here, so a narrower decimal comes from a literal such as 1.5, which is a FLOAT64.
-# `checked` fails while the query is bound, as BigQuery does, because a struct's key is looked up then.
-_SETUP = f"""
-SET TimeZone = 'UTC';
-CREATE MACRO bq_kind(t) AS CASE
-    WHEN suffix(t, ']') THEN 'ARRAY' WHEN prefix(t, 'STRUCT') OR prefix(t, 'TUPLE') THEN 'STRUCT'
-    WHEN prefix(t, 'DECIMAL(38') THEN 'NUMERIC' WHEN prefix(t, 'DECIMAL') THEN 'FLOAT64'
-    ELSE CASE t {_KIND_CASES} WHEN '"NULL"' THEN 'NULL' ELSE t END END;
-CREATE MACRO bq_checked(x, kinds, allowed, before, after) AS struct_extract(
-    {{v: x}}, CASE WHEN regexp_full_match(kinds, allowed) THEN 'v' ELSE '<<' || before || kinds || after || '>>' END);
-CREATE MACRO bq_quotient(q, kinds) AS struct_extract(
-    {{n: TRY_CAST(q AS DECIMAL(38, 9)), f: q}}, CASE WHEN contains(kinds, 'NUMERIC') THEN 'n' ELSE 'f' END);
-"""
 
 
 class Engine:
@@ -59,7 +46,7 @@ class Engine:
 
     @cached_property
     def _connection(self) -> duckdb.DuckDBPyConnection:
-        return duckdb.connect(config=_CONFIGURATION).execute(_SETUP)
+        return duckdb.connect(config=_CONFIGURATION).execute("SET TimeZone = 'UTC'")
 
     def close(self) -> None:
         if connection := vars(self).pop("_connection", None):
@@ -76,15 +63,13 @@ class Engine:
         finally:
             self._connection.execute(f"DROP TABLE {name}")
 
-    def describe(self, sql: str, *, bignumeric: bool) -> Fields:
+    def run(self, sql: str, *, bignumeric: bool, bind_only: bool) -> tuple[Fields, pa.Table | None]:
         """Unless `bignumeric`, a wide decimal is the result of arithmetic on NUMERIC values."""
         with _translated_errors():
             relation = self._connection.sql(sql)
-        return tuple(_field(n, kind, bignumeric) for n, kind in zip(relation.columns, relation.types, strict=True))
-
-    def rows(self, sql: str) -> pa.Table:
-        with _translated_errors():
-            return self._connection.sql(sql).to_arrow_table()
+            columns = zip(relation.columns, relation.types, strict=True)
+            fields = tuple(_field(name, kind, bignumeric) for name, kind in columns)
+            return fields, None if bind_only else relation.to_arrow_table()
 
 
 @contextmanager
@@ -93,9 +78,9 @@ def _translated_errors() -> Iterator[None]:
         yield
     except duckdb.Error as error:
         message = re.sub(r"^[\w ]+ Error: ", "", str(error).partition("\n\nLINE ")[0])
-        if refusal := re.match(r'Could not find key "<<(.*)>>"', message):
-            message = refusal[1]
-        elif column := re.match(r'Referenced column "(.*?)" (was )?not found', message):
+        if refused := refusal(message):
+            message = refused
+        elif column := re.match(r'(?:Referenced c|C)olumn "(.*?)" (?:(?:was )?not found|referenced that)', message):
             message = f"Unrecognized name: {column[1]}"
         elif function := re.match(r'\w+ Function with name "?(\w+)"? does not exist', message):
             raise not_implemented(f"the function {function[1].upper()}, if BigQuery has it") from None

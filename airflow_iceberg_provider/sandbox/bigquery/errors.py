@@ -31,5 +31,5 @@ def duplicate(what: str) -> ApiError:
 
 def job_failure(error_result: Resource) -> ApiError:
     """What a request for a failed job's results is answered with."""
-    reason = error_result["reason"]
+    reason: str = error_result["reason"]
     return ApiError(_STATUS.get(reason, 400), _JOB_REASONS.get(reason, reason), error_result["message"])

@@ -46,7 +46,7 @@ def export_metadata(catalog: Catalog, table: Table) -> None:
     spec = {"fields": _partition_fields(table), "spec-id": 0}
     snapshots = [_write_snapshot(catalog, table, schema, spec)] if table.files else []
     now = now_ms()
-    metadata = {
+    metadata: Resource = {
         "current-schema-id": 0,
         "current-snapshot-id": snapshots[0]["snapshot-id"] if snapshots else -1,
         "default-sort-order-id": 0,

@@ -60,7 +60,7 @@ class JobApi:
         resource = job_resource(project, location, job_id, configuration)
         if not configuration.get("dryRun"):
             return self._jobs.submit(resource, upload)
-        result = self._runner.run(project, location, configuration, upload, lambda _, run: run())
+        result = self._runner.run(project, location, resource["configuration"], upload, lambda _, run: run())
         schema = {"schema": schema_resource(result.fields)} if result.fields else {}
         resource = ended(resource, replace(result, statistics=result.statistics | schema))
         del resource["id"], resource["jobReference"]["jobId"]

@@ -13,6 +13,7 @@ from copy import deepcopy
 from dataclasses import dataclass, field
 from itertools import count
 from pathlib import Path
+from typing import Any
 
 from airflow_iceberg_provider.sandbox.api import ApiError, Resource
 from airflow_iceberg_provider.sandbox.bigquery.catalog import now_ms
@@ -47,7 +48,7 @@ def job_resource(project: str, location: str, job_id: str, configuration: Resour
         "kind": "bigquery#job",
         "id": f"{project}:{location}.{job_id}",
         "jobReference": {"projectId": project, "location": location, "jobId": job_id},
-        "configuration": {**configuration, "jobType": "QUERY" if "query" in configuration else "LOAD"},
+        "configuration": {**_without_nulls(configuration), "jobType": "QUERY" if "query" in configuration else "LOAD"},
         "status": {"state": "RUNNING"},
         "statistics": {"creationTime": now, "startTime": now},
     }
@@ -204,6 +205,13 @@ class Jobs:
         for job in self.top_level:
             if job.resource["status"]["state"] != "DONE":
                 self._settle(job, _stopped("The sandbox was closed before the job ran"))
+
+
+def _without_nulls(value: Any) -> Any:
+    """Google reads a null as an absent field."""
+    if isinstance(value, dict):
+        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
+    return list(map(_without_nulls, value)) if isinstance(value, list) else value
 
 
 def _stopped(why: str) -> ApiError:

@@ -72,6 +72,10 @@ def syntax_error(what: str, sql: str, position: int) -> ApiError:
     return invalid_query(f"Syntax error: {what} at [{line}:{column}]")
 
 
+def is_reserved(word: str) -> bool:
+    return _RESERVED.fullmatch(word.upper()) is not None
+
+
 def quoted(text: str, quote: str = "'") -> str:
     escaped = text.replace("\\", "\\\\").replace(quote, "\\" + quote).replace("\n", "\\n").replace("\r", "\\r")
     return quote + escaped + quote
@@ -158,7 +162,7 @@ class Tokens:
 
     def sees_identifier(self) -> bool:
         token = self.peek()
-        return token.kind == "name" or (token.kind == "word" and not _RESERVED.fullmatch(token.key))
+        return token.kind == "name" or (token.kind == "word" and not is_reserved(token.value))
 
     def identifier(self) -> str:
         if not self.sees_identifier():

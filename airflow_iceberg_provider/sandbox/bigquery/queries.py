@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from contextlib import ExitStack
 from dataclasses import replace
 from itertools import count
@@ -80,18 +81,18 @@ class Scope:
                 field, value = self.session.variables[name]
                 column.replace(exp.select("*").from_(self.hold((field,), value)).subquery())
                 self._columns.discard(name)
+        self._check_aliases(statement, columns)
         for operation in statement.find_all(exp.SetOperation):
             self._check_set_operation(operation)
 
     def evaluate(self, query: exp.Expr) -> tuple[Fields, pa.Table]:
         """The result's columns have distinct names."""
-        sql = to_duckdb(query)
-        fields = _distinct_names(self.session.engine.describe(sql, bignumeric=self._bignumeric))
-        rows = no_rows(fields) if self.session.dry_run else self.session.engine.rows(sql)
-        return fields, reshape(rows, fields, by_position)
+        fields, rows = self._run(query, bind_only=self.session.dry_run)
+        fields = _distinct_names(fields)
+        return fields, no_rows(fields) if rows is None else reshape(rows, fields, by_position)
 
     def describe(self, query: exp.Expr) -> Fields:
-        return self.session.engine.describe(to_duckdb(query), bignumeric=self._bignumeric)
+        return self._run(query, bind_only=True)[0]
 
     def values(self, query: exp.Expr, columns: Fields) -> pa.Table:
         """The query's rows as values for these columns, by position."""
@@ -108,6 +109,9 @@ class Scope:
                     f"which has type {column.sql_type}"
                 )
         return reshape(rows, columns, by_position)
+
+    def _run(self, query: exp.Expr, *, bind_only: bool) -> tuple[Fields, pa.Table | None]:
+        return self.session.engine.run(to_duckdb(query), bignumeric=self._bignumeric, bind_only=bind_only)
 
     def _bind_table(self, node: exp.Table, file_names: bool) -> None:
         path = path_of(node)
@@ -146,6 +150,21 @@ class Scope:
                 f"{', '.join(map(repr, columns))} that can be used for partition elimination"
             )
 
+    def _check_aliases(self, statement: exp.Expr, columns: list[exp.Column]) -> None:
+        """DuckDB lets a SELECT list and its WHERE clause use that list's own aliases."""
+        named = Counter(
+            name.name.lower() for name in statement.find_all(exp.Identifier) if not isinstance(name.parent, exp.Column)
+        )
+        for column in columns:
+            name, clause = column.name.lower(), column
+            if column.table or name in self._columns or named[name] != 1 or not (select := column.parent_select):
+                continue
+            while clause.parent is not select:
+                clause = clause.parent
+            own = any(item.alias.lower() == name and item.unalias().name.lower() != name for item in select.expressions)
+            if own and clause.arg_key in ("expressions", "where"):
+                raise invalid_query(f"Unrecognized name: {column.name}")
+
     def _check_set_operation(self, operation: exp.SetOperation) -> None:
         """DuckDB would turn both sides into text. Branches that need an outer query cannot be checked alone."""
         if isinstance(operation.parent, exp.SetOperation) or operation.args.get("by_name"):
@@ -183,6 +202,8 @@ def name_columns(query: exp.Expr) -> list[str]:
         query = query.this
     if not isinstance(query, exp.Select):
         raise invalid_query(f"Syntax error: Expected a query but got {query.sql('bigquery')[:80]}")
+    if query.args.get("kind"):
+        raise not_implemented("a result that is SELECT AS STRUCT or SELECT AS VALUE")
     numbers, made_up = count(), []
     for item in list(query.expressions):
         if not (isinstance(item, exp.Alias) or (item.is_star and not isinstance(item, exp.Subquery))):

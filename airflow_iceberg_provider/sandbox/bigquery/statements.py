@@ -11,10 +11,10 @@ from airflow_iceberg_provider.sandbox.bigquery import ddl
 from airflow_iceberg_provider.sandbox.bigquery.alter import alter_table
 from airflow_iceberg_provider.sandbox.bigquery.arrays import for_storage
 from airflow_iceberg_provider.sandbox.bigquery.clauses import constant, parse_type
-from airflow_iceberg_provider.sandbox.bigquery.dialect import parse
 from airflow_iceberg_provider.sandbox.bigquery.dml import run_dml
 from airflow_iceberg_provider.sandbox.bigquery.errors import invalid_query
 from airflow_iceberg_provider.sandbox.bigquery.lexer import Tokens
+from airflow_iceberg_provider.sandbox.bigquery.parser import parse
 from airflow_iceberg_provider.sandbox.bigquery.queries import Scope, name_columns
 from airflow_iceberg_provider.sandbox.bigquery.results import Result
 from airflow_iceberg_provider.sandbox.bigquery.session import Session
