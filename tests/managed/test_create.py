@@ -13,13 +13,14 @@ TIMES = [{"name": "d", "type": "DATE"}, {"name": "dt", "type": "DATETIME"}, {"na
 
 
 def rival_ddl(name, uri):
-    return f"CREATE TABLE lake.{name} (x INT64) WITH CONNECTION `us.lake` OPTIONS(table_format='ICEBERG', storage_uri='{uri}')"
+    options = f"OPTIONS(table_format='ICEBERG', storage_uri='{uri}')"
+    return f"CREATE TABLE lake.{name} (x INT64) WITH CONNECTION `us.lake` {options}"
 
 
 def test_every_part_of_a_definition_arrives(create, table):
     fields = [
         {"name": "id", "type": "integer", "mode": "required", "description": 'It\'s `the` "key"\né'},
-        {"name": "price €".replace("€", "é"), "type": "decimal(10, 2)"},
+        {"name": "price é", "type": "decimal(10, 2)"},
         {"name": "at", "type": "TIMESTAMP"},
         {"name": "tags", "type": "ARRAY<STRING>"},
         {"name": "lines", "type": "RECORD", "mode": "REPEATED", "fields": [{**ID, "mode": "REQUIRED"}, TAGGED[1]]},

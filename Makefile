@@ -1,0 +1,58 @@
+# Choose Airflow with AIRFLOW=2.11, 3.2 or 3.3. Each version gets an environment of its own.
+AIRFLOW ?= 3.3
+PYTHON ?= python3
+VENV := $(if $(filter 3.3,$(AIRFLOW)),.venv,.venv-$(AIRFLOW))
+BIN := $(VENV)/bin
+PINS := constraints/airflow-$(AIRFLOW).txt
+INSTALL := $(BIN)/uv pip install --quiet --python $(BIN)/python --constraint $(PINS)
+PYTEST := $(BIN)/pytest --quiet
+
+.PHONY: help demo test test-slow test-live lint chaos bench ui
+.PRECIOUS: $(VENV)/.with-%
+
+help: ## List the targets
+	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "make %-10s %s\n", $$1, $$2 }' Makefile
+
+demo: $(VENV)/.installed ## Run the example DAGs through Airflow on the local sandbox
+	@$(BIN)/airflow-iceberg demo
+
+test: $(VENV)/.with-test ## Run the tests
+	$(PYTEST) --numprocesses auto --maxprocesses 4 --dist loadfile -m "not slow and not spark" $(ARGS)
+
+test-slow: $(VENV)/.with-test $(VENV)/.with-spark ## Run the tests with real Spark (needs Java 17) and with 100,000 objects
+	REQUIRE_SPARK=1 $(PYTEST) -m "slow or spark" $(ARGS)
+
+test-live: $(VENV)/.with-test ## Run the contract suite on Google Cloud: PROJECT=… BUCKET=… CONNECTION=location.name
+	$(if $(and $(PROJECT),$(BUCKET),$(CONNECTION)),,$(error Set PROJECT, BUCKET and CONNECTION))
+	AIRFLOW_ICEBERG_LIVE="$(PROJECT) $(BUCKET) $(CONNECTION)" $(PYTEST) --confcutdir tests/contract tests/contract $(ARGS)
+
+lint: $(VENV)/.with-test $(VENV)/.with-lint ## Check style, types and import rules
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+SEED ?= 1
+chaos: ## Break a running Airflow 3.3 and 2.11 and check the guarantees (needs PostgreSQL's programs): SEED=…
+	$(MAKE) chaos-run AIRFLOW=3.3
+	$(MAKE) chaos-run AIRFLOW=2.11
+
+.PHONY: chaos-run
+chaos-run: $(VENV)/.with-test $(VENV)/.with-cluster
+	$(BIN)/python -m tests.chaos --seed $(SEED) $(ARGS)
+
+bench: $(VENV)/.with-test $(VENV)/.with-cluster ## Time this provider beside the stock one (needs PostgreSQL's programs)
+	$(BIN)/python -m benchmarks $(ARGS)
+
+ui: $(VENV)/.with-test $(VENV)/.with-ui ## Check Airflow 3's UI in headless Chromium, and save the README's screenshot
+	$(BIN)/python -m tests.ui
+
+$(VENV)/.installed: pyproject.toml $(PINS)
+	@echo "Setting up $(VENV) with Airflow $(AIRFLOW)..."
+	@test -x $(BIN)/uv || { $(PYTHON) -m venv $(VENV) && $(BIN)/python -m pip install --quiet --disable-pip-version-check uv; }
+	@$(INSTALL) --compile-bytecode --editable '.[sandbox]'
+	@touch $@
+
+$(VENV)/.with-%: $(VENV)/.installed
+	$(INSTALL) --group $*
+	@touch $@

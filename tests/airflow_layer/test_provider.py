@@ -1,0 +1,159 @@
+"""What Airflow itself sees: the provider, its imports, links and lineage."""
+
+import json
+import os
+import subprocess
+import sys
+import textwrap
+
+import pytest
+
+from airflow_iceberg_provider import compat, operators, sensors
+from airflow_iceberg_provider.links import XCOM_KEY
+
+CONSOLE = "https://console.cloud.google.com"
+CREATE = {"table": "lake.a b", "storage_uri": "gs://lake/a b", "biglake_connection_id": "us.lake"}
+
+
+def python(code, **environment):
+    done = subprocess.run(
+        [sys.executable, "-c", textwrap.dedent(code)], env=os.environ | environment, capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stdout[-3000:] + done.stderr[-3000:]
+    return done.stdout
+
+
+def test_a_dag_file_loads_no_google_client_or_dataframe_library():
+    output = python("""
+        import sys
+        from airflow.providers.common.compat.sdk import DAG, BaseOperator
+        before = set(sys.modules)
+        from airflow_iceberg_provider import hooks, operators, sensors, triggers
+        triggers.BigQueryIcebergMetadataTrigger(source="gs://lake/t", external_table="lake.t").serialize()
+        operators.BigQueryIcebergDMLOperator(task_id="a", sql="SELECT 1")
+        heavy = ("google.cloud.", "google.auth", "google.api_core", "pandas", "pyarrow", "pyiceberg", "duckdb")
+        print(sorted(name for name in set(sys.modules) - before if name.startswith(heavy)))
+    """)
+    assert output.splitlines()[-1] == "[]"
+
+
+def test_airflow_lists_the_provider_and_its_links():
+    from airflow.providers_manager import ProvidersManager
+
+    manager = ProvidersManager()
+    assert "airflow-iceberg-provider" in manager.providers
+    assert len([name for name in manager.extra_links_class_names if name.startswith("airflow_iceberg_provider.")]) == 3
+
+
+@pytest.mark.parametrize("name", [*operators.__all__, "BigQueryIcebergMetadataSensor"])
+def test_every_name_and_uri_is_templated_and_no_json_file_is_loaded(name):
+    import inspect
+
+    operator = getattr(operators, name, None) or getattr(sensors, name)
+    classes = [base for base in operator.__mro__ if base.__name__.startswith("BigQueryIceberg")]
+    arguments = {argument for base in classes for argument in inspect.signature(base.__init__).parameters}
+    named = {a for a in arguments if any(word in a for word in ("table", "dataset", "uri", "source", "_id", "sql"))}
+    assert named - {"task_id"} <= set(operator.template_fields)
+    assert ".json" not in operator.template_ext
+    assert "sql" not in arguments or operator.template_fields_renderers["sql"] == "sql"
+
+
+def test_a_scheduler_without_the_package_reads_the_stored_dag(tmp_path):
+    serialization = "DagSerialization" if compat.AIRFLOW_3 else "SerializedDAG"
+    stored = tmp_path / "dags.json"
+    python(f"""
+        import importlib, json, pkgutil
+        from airflow.providers.common.compat.sdk import DAG
+        from airflow.serialization.serialized_objects import {serialization} as S
+        from airflow_iceberg_provider import example_dags as folder
+        names = [module.name for module in pkgutil.iter_modules(folder.__path__, folder.__name__ + ".")]
+        modules = map(importlib.import_module, names)
+        dags = [value for module in modules for value in vars(module).values() if isinstance(value, DAG)]
+        json.dump([S.to_dict(dag) for dag in dags], open({str(stored)!r}, "w"))
+    """)
+    output = python(f"""
+        import json, sys
+        sys.modules["airflow_iceberg_provider"] = None
+        import importlib.metadata as metadata
+        installed = metadata.distributions
+        metadata.distributions = lambda **k: [d for d in installed(**k) if not d.name.startswith("airflow-iceberg")]
+        from airflow.serialization.serialized_objects import {serialization} as S
+        print(sum(len(S.from_dict(dag).tasks) for dag in json.load(open({str(stored)!r}))))
+    """)
+    tasks = sum(len(dag["dag"]["tasks"]) for dag in json.loads(stored.read_text()))
+    assert int(output.splitlines()[-1]) == tasks > 10
+
+
+def links(task):
+    if compat.AIRFLOW_3:
+        return {name.lower(): task.xcoms[f"_link_BigQueryIceberg{name}Link"] for name in ("Job", "Table", "Metadata")}
+    return dict.fromkeys(("job", "table", "metadata"), "") | task.xcoms[XCOM_KEY]
+
+
+def test_links_point_at_the_job_the_table_and_the_file(run_task, deferrable):
+    create = operators.BigQueryIcebergCreateTableOperator
+    task = run_task(create, sql="SELECT 1 AS id", export_metadata=True, deferrable=deferrable, **CREATE)
+    file = task.value["metadata_uri"].rpartition("/")[2]
+    assert links(task) == {
+        "job": f"{CONSOLE}/bigquery?project=local&j=bq:US:{task.value['job_id']}&page=queryresults",
+        "table": f"{CONSOLE}/bigquery?p=local&d=lake&t=a%20b&page=table",
+        "metadata": f"{CONSOLE}/storage/browser/_details/lake/a%20b/metadata/{file}",
+    }
+
+
+def test_a_failed_task_links_to_its_job(sandbox, run_task):
+    sandbox.fail_jobs("invalidQuery", "No")
+    task = run_task(operators.BigQueryIcebergDMLOperator, check=False, sql="SELECT 1", location="US")
+    assert sandbox.jobs()[0]["jobReference"]["jobId"] in links(task)["job"]
+
+
+def test_the_openlineage_provider_writes_inputs_outputs_schema_counts_and_snapshot(sandbox, tmp_path):
+    sandbox.bigquery.update_limit = None
+    sandbox.job_seconds = 0.05
+    sandbox.query("CREATE TABLE lake.source AS SELECT 1 AS id")
+    sandbox.put_parquet("gs://lake/raw/a.parquet", [{"id": 2}, {"id": 3}])
+    events = tmp_path / "events.jsonl"
+    python(
+        """
+        from airflow.providers.common.compat.sdk import DAG
+        from airflow_iceberg_provider import operators as o
+        from airflow_iceberg_provider.managed import runner
+        from airflow_iceberg_provider.testing.dags import run_dag
+
+        runner.PATIENCE = 0
+        with DAG("lineage", schedule=None, default_args={"table": "lake.t", "biglake_connection_id": "us.lake"}) as dag:
+            query = "SELECT * FROM lake.source"
+            sql = f"INSERT lake.t {query}"
+            (
+                o.BigQueryIcebergCreateTableOperator(task_id="ctas", storage_uri="gs://lake/t", sql=query)
+                >> o.BigQueryIcebergDMLOperator(task_id="direct", sql=sql)
+                >> o.BigQueryIcebergDMLOperator(task_id="deferred", sql=sql, deferrable=True, export_metadata=True)
+                >> o.BigQueryIcebergLoadParquetOperator(task_id="load", source_uris="gs://lake/raw/", deferrable=True)
+                >> o.BigQueryIcebergRefreshTableOperator(task_id="refresh", external_table="lake.x", source="gs://lake/t")
+            )
+        run_dag(dag)
+        """,
+        AIRFLOW_HOME=str(tmp_path),
+        AIRFLOW__OPENLINEAGE__TRANSPORT=json.dumps({"type": "file", "log_file_path": str(events), "append": True}),
+    )
+    emitted = [json.loads(line) for line in events.read_text().splitlines()]
+    done = {event["job"]["name"].partition(".")[2]: event for event in emitted if event["eventType"] == "COMPLETE"}
+
+    def summary(task):
+        (output,) = done[task]["outputs"]
+        assert [(field["name"], field["type"]) for field in output["facets"]["schema"]["fields"]] == [("id", "INT64")]
+        return (
+            [(source["namespace"], source["name"]) for source in done[task]["inputs"]],
+            (output["namespace"], output["name"]),
+            output.get("outputFacets", {}).get("outputStatistics", {}).get("rowCount"),
+            output["facets"].get("version", {}).get("datasetVersion"),
+        )
+
+    version = sandbox.read("gs://lake/t/metadata/version-hint.text").decode()
+    snapshot = str(json.loads(sandbox.read(f"gs://lake/t/metadata/v{version}.metadata.json"))["current-snapshot-id"])
+    source, table = [("bigquery", "local.lake.source")], ("bigquery", "local.lake.t")
+    assert summary("ctas") == (source, table, None, None)
+    assert summary("direct") == (source, table, 1, None)
+    assert summary("deferred") == (source, table, 1, snapshot)
+    assert summary("load") == ([("gs://lake", "raw")], table, 2, None)
+    assert summary("refresh") == ([("gs://lake", "t")], ("bigquery", "local.lake.x"), None, snapshot)

@@ -1,0 +1,101 @@
+"""The provider's SQL, read by Google's own parser. It checks syntax only."""
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from airflow_iceberg_provider.managed.alter import Changes, alter_table
+from airflow_iceberg_provider.managed.create import create_table
+from airflow_iceberg_provider.managed.drop import drop_table
+from airflow_iceberg_provider.managed.export import export_table
+from airflow_iceberg_provider.managed.spec import TableSpec
+from airflow_iceberg_provider.model.sql import is_script, quote_name, quote_string
+from tests.load.statements import statements as load_statements
+
+# Quotes, escapes, comment marks and line breaks, mixed with anything else.
+TEXT = st.text(st.sampled_from("'\"`\\\r\n\t\0;#-/*@{}\u2028\ufeff") | st.characters(exclude_categories=["Cs"]))
+
+
+@pytest.fixture(scope="module")
+def parser():
+    import wasmtime
+    from zetasql.api import Parser
+    from zetasql.core import wasm_client
+    from zetasql.types import LanguageOptions
+
+    def cached_config():
+        # Compiling the parser takes most of a minute, and loading the compiled form two seconds.
+        config = wasmtime.Config()
+        config.cache = True
+        config.cranelift_opt_level = "none"
+        return config
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(wasm_client, "Config", cached_config)
+        return Parser(LanguageOptions.maximum_features())
+
+
+def test_the_parser_refuses_bad_sql(parser):
+    with pytest.raises(Exception, match="Syntax error"):
+        parser.parse_statement("SELECT 'it''s'")
+
+
+def test_every_statement_of_a_tables_life_parses(parser, sandbox, cloud, jobs):
+    sandbox.bigquery.update_limit = None
+    tagged = {
+        "name": "id",
+        "type": "INT64",
+        "policyTags": {"names": ["projects/p/locations/us/taxonomies/1/policyTags/2"]},
+    }
+    nested = [{"name": "n", "type": "NUMERIC(5,1)", "mode": "REQUIRED", "description": "It's\n`n`"}]
+    columns = [
+        {"name": "select", "type": "STRING(5)", "mode": "REQUIRED"},
+        {"name": "a b", "type": "STRUCT", "mode": "REPEATED", "fields": nested},
+        *({"name": name, "type": name} for name in ("DATE", "DATETIME", "TIMESTAMP")),
+    ]
+    shapes = [
+        {"schema_fields": columns, "partition_by": "date", "cluster_fields": ["select"], "labels": {"a": "b"}},
+        {"schema_fields": columns, "partition_by": "year(date)", "connection": "DEFAULT", "description": "'"},
+        {"schema_fields": columns, "partition_by": "hour(datetime)"},
+        {"schema_fields": columns, "partition_by": "timestamp"},
+        {"sql": "WITH a AS (SELECT 1 AS id) SELECT * FROM a -- end"},
+        {"sql": "SELECT 1", "schema_fields": [tagged]},
+    ]
+    specs = [
+        TableSpec.parse(
+            "local", **{"table": f"lake.t-{n}", "storage_uri": f"gs://lake/{n}", "connection": "us.lake"} | shape
+        )
+        for n, shape in enumerate(shapes)
+    ]
+    for spec in specs:
+        create_table(jobs(), spec)
+    create_table(jobs(), specs[0], "replace")
+    changes = Changes.parse(
+        rename={"datetime": "at", "timestamp": "to"},
+        add=[{**columns[1], "name": "more"}, {"name": "x", "type": "BOOL"}],
+        drop="a b",
+        widen={"select": "STRING(9)"},
+        relax="select",
+    )
+    alter_table(jobs(), cloud.bigquery.get_table(specs[0].id), changes)
+    export_table(jobs(), cloud.bigquery.get_table(specs[0].id))
+    drop_table(jobs(), specs[0].id, None)
+
+    kinds = {type(parser.parse_statement(job["configuration"]["query"]["query"])).__name__ for job in sandbox.jobs()}
+    assert kinds == {
+        f"AST{kind}Statement" for kind in ("CreateTable", "Insert", "AlterTable", "ExportMetadata", "Drop")
+    }
+
+
+def test_every_statement_of_a_load_parses(parser):
+    kinds = {type(parser.parse_statement(sql)).__name__ for sql in load_statements()}
+    assert {"ASTInsertStatement", "ASTMergeStatement"} <= kinds
+
+
+@settings(max_examples=300)
+@given(value=TEXT, name=TEXT.filter(bool))
+def test_sql_gives_back_any_string_or_name_unchanged(parser, value, name):
+    sql = f"SELECT {quote_string(value)} AS {quote_name(name)}"
+    (column,) = parser.parse_statement(sql).query.query_expr.select_list.columns
+    assert (column.expression.string_value or "", column.alias.identifier.id_string) == (value, name)
+    assert not is_script(sql)
