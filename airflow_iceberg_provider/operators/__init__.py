@@ -8,6 +8,7 @@ from airflow_iceberg_provider.operators.export import (
     BigQueryIcebergExportDatasetOperator,
     BigQueryIcebergExportMetadataOperator,
 )
+from airflow_iceberg_provider.operators.load import BigQueryIcebergLoadParquetOperator
 
 __all__ = [
     "BigQueryIcebergAlterTableOperator",
@@ -16,4 +17,5 @@ __all__ = [
     "BigQueryIcebergDropTableOperator",
     "BigQueryIcebergExportDatasetOperator",
     "BigQueryIcebergExportMetadataOperator",
+    "BigQueryIcebergLoadParquetOperator",
 ]

@@ -1,0 +1,94 @@
+"""Reading the footers of Parquet files, never their data."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from airflow_iceberg_provider.cloud.parallel import in_parallel
+from airflow_iceberg_provider.managed.load.fields import Field, read_fields
+from airflow_iceberg_provider.managed.load.sources import File
+from airflow_iceberg_provider.model.errors import NotFound, Refused
+from airflow_iceberg_provider.model.jobs import digest
+from airflow_iceberg_provider.model.uris import GcsUri
+
+if TYPE_CHECKING:
+    from airflow_iceberg_provider.cloud.session import Cloud
+
+# Enough for the footer of nearly every file, so that one request does.
+TAIL_BYTES = 64 * 1024
+MAX_FOOTER_BYTES = 64 * 1024 * 1024
+_CONCURRENCY = 32
+
+
+class Footer(NamedTuple):
+    file: File
+    rows: int
+    fields: tuple[Field, ...]
+    # Equal for files that BigQuery can read as one table.
+    layout: str
+
+
+def read_footers(cloud: Cloud, files: Sequence[File]) -> list[Footer]:
+    # Files share their columns' descriptions, so memory does not grow with files times columns.
+    shared: dict[Field, Field] = {}
+
+    def read(file: File) -> Footer | str:
+        try:
+            footer = _footer(cloud, file)
+        except (ValueError, OSError, pa.ArrowException) as problem:
+            return f"{file}: {' '.join(str(problem).split()).rstrip('.')}"
+        return footer._replace(fields=tuple(shared.setdefault(field, field) for field in footer.fields))
+
+    outcomes = in_parallel(read, files, _CONCURRENCY)
+    if problems := [outcome for outcome in outcomes if isinstance(outcome, str)]:
+        raise Refused(
+            f"{len(problems):,} of {len(files):,} files cannot be loaded as Parquet. {'. '.join(problems[:10])}. "
+            "Write them again, or leave them out with a wildcard such as *.parquet."
+        )
+    return [outcome for outcome in outcomes if isinstance(outcome, Footer)]
+
+
+def _footer(cloud: Cloud, file: File) -> Footer:
+    metadata = _metadata(cloud, file)
+    for index in range(metadata.num_columns if metadata.num_row_groups else 0):
+        if (chunk := metadata.row_group(0).column(index)).compression == "BROTLI":
+            raise ValueError(f"BigQuery cannot read {chunk.path_in_schema!r}, which is compressed with Brotli")
+    # The first line of the schema's text is the address of the Python object.
+    return Footer(file, metadata.num_rows, read_fields(metadata), digest(str(metadata.schema).partition("\n")[2]))
+
+
+def _metadata(cloud: Cloud, file: File) -> Any:
+    if not file.size:
+        raise ValueError("it is empty")
+    start = max(0, file.size - TAIL_BYTES)
+    tail = _read(cloud, file, start, file.size)
+    if tail.endswith(b"PARE"):
+        raise ValueError("it is encrypted")
+    if not tail.endswith(b"PAR1"):
+        raise ValueError("it is not Parquet, or is cut short")
+    length = int.from_bytes(tail[-8:-4], "little") + 8
+    if length > file.size - 4:
+        raise ValueError("its footer is damaged")
+    if length > MAX_FOOTER_BYTES:
+        raise ValueError(f"its footer has {length:,} bytes, past the limit of {MAX_FOOTER_BYTES:,}")
+    if length > len(tail):
+        tail = _read(cloud, file, file.size - length, start) + tail
+    try:
+        return pq.read_metadata(pa.BufferReader(b"PAR1" + tail[-length:]))
+    except (OSError, pa.ArrowException) as error:
+        raise ValueError(f"its footer is damaged, or too new for pyarrow {pa.__version__} ({error})") from None
+
+
+def _read(cloud: Cloud, file: File, start: int, end: int) -> bytes:
+    if file.bucket is None:
+        with open(file.name, "rb") as stream:
+            stream.seek(start)
+            return stream.read(end - start)
+    content = cloud.storage.read(GcsUri(file.bucket, file.name), file.generation, start, end)
+    if content is None:
+        raise NotFound(f"{file} was deleted or written again after it was listed. Load it once its writer has ended.")
+    return content

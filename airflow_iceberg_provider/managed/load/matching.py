@@ -1,0 +1,140 @@
+"""Where each column of a table gets its values in a file, or why it cannot."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+from airflow_iceberg_provider.managed.load.fields import TARGETS, Field, walk_fields
+from airflow_iceberg_provider.managed.load.folders import folders_of, numeric_digits
+from airflow_iceberg_provider.managed.load.footers import Footer
+from airflow_iceberg_provider.model.errors import Refused
+from airflow_iceberg_provider.model.schema import Column, Schema, by_key
+
+
+class Match(NamedTuple):
+    column: Column
+    path: str
+    # None where the file lacks the column. Without members or statistics, so that like files match alike.
+    field: Field | None = None
+    # An array's item, or a struct's fields. A struct of one field can also wrap a value that is no struct.
+    members: tuple[Match, ...] = ()
+
+
+@dataclass
+class Group:
+    """Files that BigQuery reads as one table, and that convert alike."""
+
+    matches: tuple[Match, ...]
+    footers: list[Footer]
+    # A load job would put the right values in the table.
+    loads_as_is: bool = True
+
+
+class _Mismatch(Exception):
+    pass
+
+
+def group_files(footers: Sequence[Footer], schema: Schema, *, merging: bool = False) -> list[Group]:
+    """Top-level columns that ``schema`` lacks are passed over: the caller has dealt with them."""
+    groups: dict[tuple[str, tuple[Match, ...]], Group] = {}
+    known: dict[object, Group] = {}
+    problems: dict[str, str] = {}
+    columns = by_key(schema)
+    for footer in footers:
+        fields = {field.key: field for field in footer.fields}
+        for key, folder in folders_of(footer.file).items():
+            if key in columns and (key not in fields or fields[key].empty):
+                fields[key] = Field(folder.name, "folder", True, numbers=(folder.position,))
+        form = (footer.layout, *fields.values())
+        if form not in known:
+            found = []
+            for column in schema:
+                try:
+                    found.append(_member(fields.get(column.key), column, column.name, may_lack=merging))
+                except _Mismatch as problem:
+                    problems.setdefault(str(problem), str(footer.file))
+            matches = tuple(found)
+            known[form] = group = groups.setdefault((footer.layout, matches), Group(matches, []))
+            group.loads_as_is &= _as_is(tuple(fields.values()), schema, False)
+        known[form].footers.append(footer)
+    if problems:
+        listed = [f"{file}: {problem}" for problem, file in problems.items()]
+        raise Refused(f"The files do not fit the table. {'. '.join(listed[:20])}. Change the files or the table.")
+    return list(groups.values())
+
+
+def walk_matches(matches: Sequence[Match]) -> Iterator[Match]:
+    for match in matches:
+        yield match
+        yield from walk_matches(match.members)
+
+
+def decimal_fits(field: Field, column: Column) -> bool:
+    """Whether the NUMERIC column holds every value that the decimal's type allows."""
+    (precision, scale), (whole, fraction) = field.numbers, numeric_digits(column)
+    return precision - scale <= whole and scale <= fraction
+
+
+def _member(field: Field | None, column: Column, path: str, *, may_lack: bool = False) -> Match:
+    if field:
+        return _match(field, column, path, False)
+    if column.mode == "REQUIRED" and not may_lack:
+        raise _Mismatch(f"it lacks the REQUIRED column {path!r}")
+    return Match(column, path)
+
+
+def _match(field: Field, column: Column, path: str, is_item: bool) -> Match:
+    match = Match(column, path, field._replace(fields=(), empty=False, full=False, flaw=""))
+    if field.kind == "folder":
+        return match
+    if column.mode == "REPEATED":
+        if field.kind == "list":
+            return match._replace(members=(_match(field.fields[0], replace(column, mode="NULLABLE"), path, True),))
+    elif field.kind == "struct" and column.type == "STRUCT":
+        return match._replace(members=_members(field, column, path))
+    elif len(column.fields) == 1 and (is_item or field.kind == "list"):
+        # How BigQuery keeps an array in an array, or a NULL in one.
+        return match._replace(members=(_match(field, column.fields[0], path, False),))
+    elif field.nanoseconds and column.type == "INT64":
+        return match
+    elif column.type in TARGETS.get(field.kind, ()):
+        if field.flaw:
+            raise _Mismatch(f"column {path!r} {field.flaw}")
+        if field.kind == "decimal" and max(field.numbers[1], field.numbers[0] - field.numbers[1]) > 38:
+            raise _Mismatch(f"column {path!r} is decimal{field.numbers}, which is wider than BigQuery can read")
+        return match
+    if field.empty:
+        return match._replace(field=Field(field.name, "null"))
+    raise _Mismatch(f"column {path!r} is of type {field.kind}, which {column.declared_type} cannot hold without loss")
+
+
+def _members(field: Field, column: Column, path: str) -> tuple[Match, ...]:
+    fields, known = {member.key: member for member in field.fields}, by_key(column.fields)
+    for key, member in fields.items():
+        if key not in known and member.kind != "null":
+            raise _Mismatch(f"the table lacks the field {f'{path}.{member.name}'!r}, and ALTER TABLE cannot add one")
+    return tuple(_member(fields.get(key), member, f"{path}.{member.name}") for key, member in known.items())
+
+
+def _as_is(fields: Sequence[Field], schema: Schema, in_list: bool) -> bool:
+    columns = by_key(schema)
+    return all(field.key in columns and _field_as_is(field, columns[field.key], in_list) for field in fields)
+
+
+def _field_as_is(field: Field, column: Column, in_list: bool) -> bool:
+    if (column.mode == "REQUIRED" and not field.required) or (column.mode == "REPEATED") != (field.kind == "list"):
+        return False
+    if field.kind == "list":
+        # Google does not say what list inference does with a null item, a list in a list, or an older layout.
+        item = field.fields[0]
+        usual = (field.levels[:1], len(field.levels)) == (("list",), 2) or field.levels in ((), ("key_value",))
+        no_nulls = item.required or any(leaf.full for leaf in walk_fields([item]))
+        return usual and no_nulls and not in_list and _field_as_is(item, replace(column, mode="NULLABLE"), True)
+    if field.kind == "struct":
+        return column.type == "STRUCT" and _as_is(field.fields, column.fields, in_list)
+    if field.kind not in TARGETS or field.kind in ("JSON", "range") or field.nanoseconds:
+        return False
+    arrives_as = "TIMESTAMP" if field.kind.endswith("timestamp") else TARGETS[field.kind][0]
+    return column.type == arrives_as and (field.kind != "decimal" or decimal_fits(field, column))

@@ -1,0 +1,81 @@
+"""The job that writes a set of files: a load job where they fit as they are, or else one statement."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from airflow_iceberg_provider.managed.load.footers import Footer
+from airflow_iceberg_provider.managed.load.matching import Group, group_files
+from airflow_iceberg_provider.managed.load.request import LoadRequest
+from airflow_iceberg_provider.managed.load.sources import File
+from airflow_iceberg_provider.managed.load.statements import Statement, definition_name
+from airflow_iceberg_provider.managed.load.upload import write_upload
+from airflow_iceberg_provider.managed.work import Work
+from airflow_iceberg_provider.model.errors import InvalidArgument
+from airflow_iceberg_provider.model.ids import TableId
+from airflow_iceberg_provider.model.schema import Column, Schema, walk
+from airflow_iceberg_provider.model.tables import Resource
+
+MAX_BYTES = 15 * 2**40
+# A statement may name 1,000 tables, and one is the destination.
+MAX_GROUPS = 999
+
+_PARQUET = {"sourceFormat": "PARQUET", "decimalTargetTypes": ["NUMERIC", "BIGNUMERIC"]}
+
+
+def remote_work(
+    table: TableId, schema: Schema, footers: Sequence[Footer], request: LoadRequest, uri: Callable[[File], str] = str
+) -> Work:
+    """Each file is named, so that one that arrived after the footers were read is not loaded unchecked."""
+    groups = group_files(footers, schema, merging=request.mode == "merge")
+    uris = [[uri(footer.file) for footer in group.footers] for group in groups]
+    if request.mode == "append" and _load_as_is(groups):
+        if sum(footer.file.size for footer in footers) > MAX_BYTES:
+            raise InvalidArgument("The files are past BigQuery's limit of 15 TB for a load job. Split the load.")
+        return Work(_load_job(table, sourceUris=uris[0]))
+    if len(groups) > MAX_GROUPS:
+        raise InvalidArgument(
+            f"The files have {len(groups):,} schemas, past the limit of {MAX_GROUPS}. Split the load."
+        )
+    options = {"enumAsString": True, "enableListInference": False}
+    definitions = {
+        definition_name(number): {**_PARQUET, "sourceUris": names, "parquetOptions": options}
+        for number, names in enumerate(uris)
+    }
+    return Work.query(Statement(table, schema, groups, request).sql, tableDefinitions=definitions)
+
+
+def local_work(table: TableId, schema: Schema, footers: Sequence[Footer], scratch: Path) -> Work:
+    groups = group_files(footers, schema)
+    if len(footers) == 1 and _load_as_is(groups):
+        return Work(_load_job(table), Path(footers[0].file.name))
+    written = write_upload(groups, schema, scratch)
+    if not any(column.type == "DATETIME" for _, column in walk(written)):
+        return Work(_load_job(table), scratch)
+    # No Parquet type arrives as DATETIME unless the job says so.
+    return Work(_load_job(table, schema={"fields": [_bare(column).to_resource() for column in written]}), scratch)
+
+
+def _load_as_is(groups: Sequence[Group]) -> bool:
+    # A load job takes the last file's schema for all of them.
+    return len(groups) == 1 and groups[0].loads_as_is
+
+
+def _load_job(table: TableId, **settings: object) -> Resource:
+    return {
+        "load": {
+            **_PARQUET,
+            "parquetOptions": {"enumAsString": True, "enableListInference": True, "mapTargetType": "ARRAY_OF_STRUCT"},
+            "destinationTable": table.reference,
+            # Otherwise a table that has just been dropped comes back as a standard one.
+            "createDisposition": "CREATE_NEVER",
+            "writeDisposition": "WRITE_APPEND",
+            **settings,
+        }
+    }
+
+
+def _bare(column: Column) -> Column:
+    return replace(column, description="", policy_tags=(), fields=tuple(map(_bare, column.fields)))

@@ -1,0 +1,46 @@
+import pytest
+
+from airflow_iceberg_provider.managed.load import LoadRequest, load_parquet
+from airflow_iceberg_provider.model.ids import TableId
+
+
+class Lake:
+    """The table `lake.t`, and the folder `gs://lake/in/` or a local one to load it from."""
+
+    def __init__(self, sandbox, jobs, folder="gs://lake/in/"):
+        self.sandbox, self.jobs, self.folder = sandbox, jobs, folder
+        sandbox.bigquery.update_limit = None
+
+    def create(self, columns, values=None):
+        if not isinstance(columns, str):
+            columns = ", ".join(column.definition for column in columns)
+        options = "OPTIONS(table_format='ICEBERG', storage_uri='gs://lake/t')"
+        self.sandbox.query(f"CREATE TABLE lake.t ({columns}) WITH CONNECTION `us.lake` {options}")
+        if values:
+            self.sandbox.query(f"INSERT INTO lake.t VALUES {values}")
+
+    def put(self, content, name="a.parquet"):
+        put = self.sandbox.put if isinstance(content, bytes) else self.sandbox.put_parquet
+        return put(f"gs://lake/in/{name}", content)
+
+    def load(self, source=None, runner=None, **arguments):
+        request = LoadRequest.parse(self.folder if source is None else source, **arguments)
+        return load_parquet(runner or self.jobs(), TableId("local", "lake", "t"), request)
+
+    def rows(self, order="1"):
+        return [tuple(row.values()) for row in self.sandbox.query(f"SELECT * FROM lake.t ORDER BY {order}")]
+
+    @property
+    def job_kinds(self):
+        return [job["configuration"]["jobType"] for job in self.sandbox.jobs()]
+
+
+@pytest.fixture
+def lake(sandbox, jobs):
+    return Lake(sandbox, jobs)
+
+
+@pytest.fixture(params=["bucket", "local"])
+def either(request, sandbox, jobs):
+    """Runs a test from both kinds of source: the sandbox keeps its objects in local files."""
+    return Lake(sandbox, jobs, "gs://lake/in/" if request.param == "bucket" else str(sandbox.path("gs://lake/in/")))
