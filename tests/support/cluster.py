@@ -118,6 +118,16 @@ class Cluster:
         self.kill(name, **options)
         self.start(name)
 
+    def signal_task(self, number, **instance):
+        """Signal the process of a running task. False if there is none."""
+        pids = {task.pid for task in self.tasks(state="running", **instance)}
+        for member in self._members():
+            if member.pid in pids:
+                with suppress(psutil.Error):
+                    member.send_signal(number)
+                    return True
+        return False
+
     def output(self, name):
         return (self.home / "logs" / f"{name}.out").read_text(errors="replace")
 
@@ -232,9 +242,12 @@ class Cluster:
         with socket.socket() as probe:
             return not AIRFLOW_3 or probe.connect_ex(("127.0.0.1", int(self.url.rsplit(":", 1)[1]))) == 0
 
+    def _members(self):
+        return [member for process in self._started for member in _family(process)] + _living(self._orphans)
+
     def _stop_all(self):
         # Again and again, because a process may fork just before it is killed.
-        while living := [member for process in self._started for member in _family(process)] + _living(self._orphans):
+        while living := self._members():
             _kill(living)
             time.sleep(0.05)
         for process in self._started:

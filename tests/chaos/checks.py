@@ -1,0 +1,156 @@
+"""The goal. Each check is a pure function from what was recorded to what is wrong with it."""
+
+from dataclasses import dataclass
+from itertools import pairwise
+from math import inf
+from typing import NamedTuple
+
+
+class JobRecord(NamedTuple):
+    id: str
+    created: float
+    ended: float
+    succeeded: bool = True
+    # False for an export, and for the empty job that records an adoption.
+    writes: bool = True
+    cancel_asked: bool = False
+
+
+class Clear(NamedTuple):
+    at: float
+    # False for a task that had been marked failed.
+    succeeded: bool = True
+
+
+@dataclass(frozen=True)
+class WriteRecord:
+    key: str
+    state: str | None
+    jobs: tuple[JobRecord, ...]
+    # The column `n` of its rows. Each application adds 1 to their sum, except that a merge sets its file's version.
+    rows: tuple[int, ...]
+    clears: tuple[Clear, ...] = ()
+    merged_version: int | None = None
+    doomed: bool = False
+    reported_job: str | None = None
+    # When the harness sent it SIGTERM or marked it failed, which asks for its job to be cancelled.
+    stopped_at: tuple[float, ...] = ()
+
+    @property
+    def applied(self):
+        return [job for job in self.jobs if job.writes and job.succeeded]
+
+    @property
+    def rounds(self):
+        """The jobs that took effect, split at each clear by the time when they were sent."""
+        bounds = (-inf, *(clear.at for clear in self.clears), inf)
+        return [[job for job in self.applied if start <= job.created < end] for start, end in pairwise(bounds)]
+
+    def ran(self, position):
+        """Whether a round has its job. After a clear, that may be one that was still running, and then succeeded."""
+        if self.rounds[position]:
+            return True
+        clear = self.clears[position - 1] if position else None
+        return bool(clear and not clear.succeeded and any(job.ended > clear.at for job in self.rounds[position - 1]))
+
+
+@dataclass(frozen=True)
+class ReadRecord:
+    # The committed metadata files, in order. Commit n adds the row n.
+    files: tuple[str, ...]
+    pointers: tuple[str, ...]
+    rows: tuple[int, ...]
+    behind: tuple[str, ...] = ()
+    idle_runs: tuple[str, ...] = ()
+
+
+def applied_twice(write):
+    copies = sum(write.rows) if write.merged_version is None else len(write.rows)
+    allowed = min(len(write.applied), len(write.rounds)) if write.merged_version is None else 1
+    if copies > allowed or any(len(jobs) > 1 for jobs in write.rounds):
+        return f"rows {write.rows} from jobs {[[job.id for job in jobs] for jobs in write.rounds]}"
+    return None
+
+
+def lost(write):
+    if write.doomed:
+        return None
+    in_rows = sum(write.rows) >= max(1, len(write.applied)) if write.merged_version is None else bool(write.rows)
+    marked_failed = write.clears and not write.clears[0].succeeded
+    if not in_rows or not (write.ran(0) or marked_failed):
+        return f"rows {write.rows} from {len(write.applied)} jobs"
+    return None
+
+
+def clear_ignored(write):
+    if missing := [position for position in range(1, len(write.rounds)) if not write.ran(position)]:
+        return f"no job took effect after clear {missing[0]}"
+    if write.merged_version and write.clears and write.rows and max(write.rows) != write.merged_version:
+        return f"the row is from file {write.rows}, not {write.merged_version}"
+    return None
+
+
+def green_on_failure(write):
+    if write.state != "success":
+        return None
+    failed = [job for job in write.jobs if not job.succeeded]
+    since = write.clears[-1].at if write.clears else -inf
+    unmended = any(job.ended >= since for job in failed) and not write.ran(len(write.clears))
+    if write.doomed or unmended or any(job.id == write.reported_job for job in failed):
+        return f"green, though {[job.id for job in failed]} failed"
+    return None
+
+
+def wrong_end(write):
+    return f"ended as {write.state}" if write.state != ("failed" if write.doomed else "success") else None
+
+
+def healthy_job_cancelled(write):
+    for job in write.jobs:
+        if job.cancel_asked and not any(job.created <= at <= job.ended for at in write.stopped_at):
+            return f"{job.id} was asked to stop"
+    return None
+
+
+WRITE_CHECKS = {
+    "writes applied twice": applied_twice,
+    "writes lost": lost,
+    "clears that did not run again": clear_ignored,
+    "green tasks whose job failed": green_on_failure,
+    "tasks that ended in the wrong state": wrong_end,
+    "healthy jobs cancelled": healthy_job_cancelled,
+}
+
+
+def judge_writes(writes):
+    return {
+        name: [f"{write.key}: {problem}" for write in writes if (problem := check(write))]
+        for name, check in WRITE_CHECKS.items()
+    }
+
+
+def judge_reads(record):
+    commit = {uri: number for number, uri in enumerate(record.files)}
+    path = [commit.get(uri, -1) for uri in record.pointers]
+    last = len(record.files) - 1
+    behind = list(record.behind)
+    if path[-1:] != [last] or record.rows != tuple(range(1, last + 1)):
+        behind.append(f"ended on {path[-1:]} with {len(record.rows)} rows, after {last} commits")
+    return {
+        "pointer moved back": [f"from commit {old} to {new}" for old, new in pairwise(path) if new < old],
+        "pointer left behind": behind,
+        "DAG runs while nothing changed": list(record.idle_runs),
+    }
+
+
+def leaks(texts, secrets):
+    """`texts` gives pairs of a place and what it holds."""
+    return [place for place, text in texts if any(secret in text for secret in secrets)]
+
+
+def shortfalls(delivered, wanted):
+    return [
+        f"{delivered.get(name, 0)} of {least} {name}"
+        for name, least in wanted.items()
+        if delivered.get(name, 0) < least
+    ]

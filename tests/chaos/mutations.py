@@ -1,0 +1,29 @@
+"""Takes a safeguard out of the provider, in the process of a task, to show that the checks can fail."""
+
+
+def drop_job_chain():
+    """Each try gets ids of its own, so it cannot find the jobs of an earlier one."""
+    from airflow_iceberg_provider.managed import chain
+
+    job_id = chain.job_id
+    chain.job_id = lambda prefix, attempt, *rest: job_id(f"{prefix}{attempt.try_number}", attempt, *rest)
+
+
+def drop_if_match():
+    from google.cloud import bigquery
+
+    update_table = bigquery.Client.update_table
+
+    def unguarded(client, table, *arguments, **options):
+        resource = {name: value for name, value in table.to_api_repr().items() if name != "etag"}
+        return update_table(client, bigquery.Table.from_api_repr(resource), *arguments, **options)
+
+    bigquery.Client.update_table = unguarded
+
+
+MUTATIONS = {"job-chain": drop_job_chain, "if-match": drop_if_match}
+
+
+def apply(name):
+    if name:
+        MUTATIONS[name]()

@@ -1,0 +1,110 @@
+"""What a run does, drawn from its seed. The timing is left to the machine."""
+
+import itertools
+import random
+import re
+from dataclasses import dataclass
+from typing import NamedTuple
+
+WRITE_DAGS = ("append", "merge", "dml")
+# Each job of this DAG fails, so none of its tasks may turn green.
+DOOMED = "doomed"
+TASKS = tuple(f"{mode}{number}" for number in range(3) for mode in ("direct", "deferred"))
+EVENTS = {"external_table": "lake.events", "source": "gs://lake/events"}
+KEY = re.compile(r"w-[a-z]+-[a-z]+\d-r\d\d")
+
+REQUEST_FAULTS = ("5xx", "429", "rate-limit 403", "lost response", "hung connection")
+WRITE_FAULTS = (
+    *("kill before submit", "kill during submit", "kill after submit", "kill while the job runs"),
+    *("SIGTERM while the job runs", "404 after 409", "failed job", *REQUEST_FAULTS),
+)
+RESTARTS = ("kill triggerer", "kill scheduler and tasks", "stop triggerer", "kill scheduler alone")
+ACTIONS = ("pause", "clear", "mark failed")
+OVERTAKEN = "overtaken refresh"
+FAULT_KINDS = (*WRITE_FAULTS, *RESTARTS, *ACTIONS, OVERTAKEN)
+
+
+class Size(NamedTuple):
+    runs: int
+    clears: int
+    marks: int
+    upsets: tuple[str, ...]
+    # What happens around each burst of commits.
+    bursts: tuple[str, ...]
+    commits_per_burst: int
+    # The least that the run must deliver.
+    writes: int
+    commits: int
+    faults: int
+    seconds: int
+
+
+FULL = Size(
+    runs=6,
+    clears=12,
+    marks=4,
+    upsets=(*RESTARTS, "stop triggerer", "pause", "pause", "pause"),
+    bursts=(OVERTAKEN, OVERTAKEN, "race", "race", "pause", "hung connection", "nothing", "kill triggerer"),
+    commits_per_burst=25,
+    writes=100,
+    commits=200,
+    faults=100,
+    seconds=900,
+)
+SHORT = Size(
+    runs=1,
+    clears=2,
+    marks=1,
+    upsets=("stop triggerer", "pause", "kill scheduler and tasks"),
+    bursts=(OVERTAKEN, "pause"),
+    commits_per_burst=10,
+    writes=18,
+    commits=20,
+    faults=18,
+    seconds=420,
+)
+
+
+def key(dag_id, task_id, run_id):
+    """Names a write in its rows and in each of its jobs."""
+    return f"w-{dag_id}-{task_id}-{run_id}"
+
+
+@dataclass(frozen=True)
+class Write:
+    dag_id: str
+    task_id: str
+    run_id: str
+    fault: str | None = None
+    job_seconds: float = 1
+    # When to clear it: once the "task" has succeeded, or once its "run" has ended.
+    clear_after: str | None = None
+
+    @property
+    def key(self):
+        return key(self.dag_id, self.task_id, self.run_id)
+
+    @property
+    def instance(self):
+        return {"dag_id": self.dag_id, "run_id": self.run_id, "task_id": self.task_id}
+
+
+def draw_writes(seed, size):
+    """Every fault strikes direct and deferred tasks in turn."""
+    draw = random.Random(f"{seed} writes")
+    places = [(dag, task, f"r{run:02}") for run in range(size.runs) for dag in WRITE_DAGS for task in TASKS]
+    draw.shuffle(places)
+    places.sort(key=lambda place: "deferred" in place[1])
+    faults = itertools.cycle(draw.sample(WRITE_FAULTS, len(WRITE_FAULTS)))
+    clears = dict(zip(draw.sample(places, size.clears), itertools.cycle(("task", "run"))))
+    places += [(DOOMED, task, "r00") for task in TASKS[:2]]
+    return [
+        Write(
+            *place,
+            fault=None if place[0] == DOOMED else next(faults),
+            # A deferrable task frees its worker only after five seconds.
+            job_seconds=draw.uniform(9, 11) if "deferred" in place[1] else draw.uniform(1, 3),
+            clear_after=clears.get(place),
+        )
+        for place in places
+    ]

@@ -1,0 +1,92 @@
+from collections import Counter
+
+import pytest
+
+from tests.chaos import plan
+from tests.chaos.checks import Clear, JobRecord, ReadRecord, WriteRecord, judge_reads, judge_writes, leaks, shortfalls
+
+TWICE, LOST, CLEAR = "writes applied twice", "writes lost", "clears that did not run again"
+GREEN, STATE, CANCELLED = (
+    "green tasks whose job failed",
+    "tasks that ended in the wrong state",
+    "healthy jobs cancelled",
+)
+
+FIRST, SECOND = JobRecord("first", 1, 5), JobRecord("second", 11, 15)
+FAILED = FIRST._replace(succeeded=False)
+STOPPED = FAILED._replace(cancel_asked=True)
+
+
+def write(*jobs, rows=(1,), state="success", **rest):
+    return WriteRecord("w", state, jobs, rows, **rest)
+
+
+WRITES = {
+    "one job": (write(FIRST), set()),
+    "a failed job, then a good one": (write(FAILED, SECOND), set()),
+    "an export is no second write": (write(FIRST, SECOND._replace(writes=False)), set()),
+    "two jobs": (write(FIRST, SECOND, rows=(1, 1)), {TWICE}),
+    "rows that the job log does not explain": (write(FIRST, rows=(2,)), {TWICE}),
+    "a repeated merge": (write(FIRST, SECOND, merged_version=1), {TWICE}),
+    "no job": (write(rows=()), {LOST}),
+    "a job without its rows": (write(FIRST, rows=(0,)), {LOST}),
+    "a clear": (write(FIRST, SECOND, rows=(1, 1), clears=(Clear(10),)), set()),
+    "a clear that did nothing": (write(FIRST, clears=(Clear(10),)), {CLEAR}),
+    "a clear does not excuse an earlier repeat": (write(FIRST, SECOND, rows=(2,), clears=(Clear(20),)), {TWICE, CLEAR}),
+    "a cleared merge that kept its old row": (write(FIRST, SECOND, clears=(Clear(10),), merged_version=2), {CLEAR}),
+    "marked failed, cancelled, cleared": (write(STOPPED, SECOND, clears=(Clear(10, False),), stopped_at=(3,)), set()),
+    "marked failed, committed, cleared": (write(FIRST, SECOND, rows=(1, 1), clears=(Clear(10, False),)), set()),
+    "cleared while its job ran": (write(FIRST, clears=(Clear(4, False),)), set()),
+    "cleared after its job had ended": (write(FIRST, clears=(Clear(10, False),)), {CLEAR}),
+    "green on a failed job": (write(FAILED, rows=()), {GREEN, LOST}),
+    "green, naming a failed job": (write(FAILED, SECOND, reported_job="first"), {GREEN}),
+    "red on a good job": (write(FIRST, state="failed"), {STATE}),
+    "doomed and red": (write(FAILED, rows=(), state="failed", doomed=True), set()),
+    "doomed and green": (write(FAILED, rows=(), doomed=True), {GREEN, STATE}),
+    "cancelled unasked": (write(STOPPED, SECOND), {CANCELLED}),
+    "cancelled for another job's sake": (write(STOPPED, SECOND, stopped_at=(12,)), {CANCELLED}),
+}
+
+
+def failed(findings):
+    return {name for name, problems in findings.items() if problems}
+
+
+@pytest.mark.parametrize(("record", "expected"), WRITES.values(), ids=WRITES)
+def test_a_write_is_judged_from_its_rows_and_jobs(record, expected):
+    assert failed(judge_writes([record])) == expected
+
+
+@pytest.mark.parametrize(
+    ("pointers", "rows", "expected"),
+    [
+        ("aac", (1, 2), set()),
+        ("acbc", (1, 2), {"pointer moved back"}),
+        ("bxc", (1, 2), {"pointer moved back"}),
+        ("ab", (1,), {"pointer left behind"}),
+        ("ac", (1,), {"pointer left behind"}),
+        ("", (), {"pointer left behind"}),
+    ],
+)
+def test_the_pointer_must_only_advance_and_end_on_the_last_commit(pointers, rows, expected):
+    assert failed(judge_reads(ReadRecord(tuple("abc"), tuple(pointers), rows))) == expected
+
+
+def test_a_secret_is_found_inside_other_text():
+    assert leaks([("log", "Bearer s3cret!"), ("xcom", "clean")], {"s3cret", "other"}) == ["log"]
+
+
+def test_a_run_that_delivers_too_little_says_so():
+    assert shortfalls({"writes": 99, "faults": 100}, {"writes": 100, "faults": 100, "429": 1}) == [
+        "99 of 100 writes",
+        "0 of 1 429",
+    ]
+
+
+def test_a_seed_decides_the_plan():
+    assert plan.draw_writes(1, plan.FULL) == plan.draw_writes(1, plan.FULL) != plan.draw_writes(2, plan.FULL)
+
+
+def test_each_fault_strikes_direct_and_deferred_tasks():
+    struck = Counter((write.fault, "deferred" in write.task_id) for write in plan.draw_writes(1, plan.FULL))
+    assert all(struck[fault, deferred] >= 4 for fault in plan.WRITE_FAULTS for deferred in (False, True))

@@ -1,0 +1,76 @@
+"""Plants each write's fault in the sandbox, where it strikes at an exact request."""
+
+import signal
+import time
+from collections import defaultdict
+
+from tests.chaos.plan import DOOMED, KEY, REQUEST_FAULTS
+
+INSERT, POLL = "jobs.insert", "jobs.get*"
+PLANTED = "A planted failure"
+_JOB_ERRORS = (
+    ("backendError", f"{PLANTED} that is worth another job."),
+    ("invalidQuery", f"{PLANTED}: could not serialize access to table due to concurrent update."),
+    ("resourcesExceeded", f"{PLANTED} that only a retry of the task gets past."),
+)
+
+
+class WriteFaults:
+    def __init__(self, stage, writes):
+        self.stage = stage
+        # By write: its jobs.insert requests, each with the time of its arrival.
+        self.inserts = defaultdict(list)
+        # By write: when the harness asked, by SIGTERM, for the job then running to be cancelled.
+        self.terminated = {}
+        self._writes = {write.key: write for write in writes}
+        self._by_job, self._by_request = {}, {}
+        stage.sandbox.inject("jobs.*", times=None, match=self._observe)
+        for write in writes:
+            self._plant(write, stage.random(write.key))
+
+    def _observe(self, request):
+        """Strikes nothing. It comes before the other faults, and notes whose request this is."""
+        if request.operation != INSERT:
+            job_id = request.path.removesuffix("/cancel").rpartition("/")[2]
+            self._by_request[request] = self._by_job.get(job_id)
+        elif (found := KEY.search(request.body.decode())) and not request.json["configuration"].get("dryRun"):
+            write = self._writes[found[0]]
+            self._by_request[request] = self._by_job[request.json["jobReference"]["jobId"]] = write
+            self.inserts[write.key].append((time.time(), request))
+            self.stage.sandbox.job_seconds = write.job_seconds
+        return False
+
+    def _plant(self, write, draw):
+        stage, sandbox, kind = self.stage, self.stage.sandbox, write.fault
+
+        def own(request):
+            return self._by_request.get(request) is write
+
+        def after_conflict(request):
+            return own(request) and self.inserts[write.key][-1][1].status == 409
+
+        def kill(number=signal.SIGKILL):
+            if number == signal.SIGTERM:
+                self.terminated[write.key] = time.time()
+            if stage.cluster.signal_task(number, **write.instance):
+                stage.count(kind)
+
+        if write.dag_id == DOOMED:
+            sandbox.fail_jobs(*_JOB_ERRORS[-1], times=1000, match=write.key)
+        elif kind == "failed job":
+            sandbox.fail_jobs(*draw.choice(_JOB_ERRORS), match=write.key)
+        elif kind in REQUEST_FAULTS:
+            stage.inject(kind, INSERT if kind == "lost response" else draw.choice((INSERT, POLL)), own, draw)
+        elif kind == "404 after 409":
+            stage.inject("lost response", INSERT, own, draw)
+            stage.inject(kind, "jobs.get", after_conflict, draw, times=draw.randint(1, 2))
+        elif kind == "kill before submit":
+            sandbox.inject(INSERT, match=own, call=kill, drop=True)
+        elif kind == "kill during submit":
+            # The dead process's request arrives while its retry starts.
+            sandbox.inject(INSERT, match=own, call=kill, hang=draw.uniform(1, 10))
+        elif kind == "kill after submit":
+            sandbox.inject(INSERT, match=own, call=kill, after=True)
+        else:
+            number = signal.SIGTERM if kind.startswith("SIGTERM") else signal.SIGKILL
+            sandbox.inject(POLL, match=own, call=lambda: kill(number))
