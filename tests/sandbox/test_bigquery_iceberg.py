@@ -109,6 +109,13 @@ def test_an_external_table_stays_on_its_file_and_takes_no_dml(sandbox):
         point(sandbox, "gs://lake/t/metadata/v1.metadata.json")
 
 
+def test_a_partition_column_may_have_a_flexible_name(sandbox):
+    sandbox.query(f"CREATE TABLE lake.t PARTITION BY `my day` {MANAGED} AS SELECT DATE '2020-01-01' AS `my day`")
+    point(sandbox, export(sandbox))
+
+    assert sandbox.query("SELECT CAST(`my day` AS STRING) d FROM lake.e") == [{"d": "2020-01-01"}]
+
+
 def test_a_data_file_deleted_from_outside_breaks_the_table(sandbox):
     sandbox.query(f"CREATE TABLE lake.t {MANAGED} AS SELECT 1 a")
     sandbox.delete(*sandbox.list("gs://lake/t/data/"))

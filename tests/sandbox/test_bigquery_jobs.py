@@ -108,6 +108,7 @@ def test_a_job_lives_in_its_datasets_location(sandbox, client, query):
     sandbox.create_dataset("far", "europe-west1")
     job = query("CREATE TABLE far.t (a INT64)", job_id="j")
 
+    assert query("SELECT a IS DISTINCT FROM a-(1) FROM far.t").location == "europe-west1"
     assert client.get_job("j", location="EUROPE-WEST1").location == job.location == "europe-west1"
     for location in (None, "US"):
         with pytest.raises(exceptions.NotFound):

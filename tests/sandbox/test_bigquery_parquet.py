@@ -163,6 +163,8 @@ def test_files_in_another_location_cannot_be_queried(sandbox, over_files):
 @pytest.mark.parametrize("options", [{}, INFER], ids=["wrapped", "inferred"])
 def test_real_files_load_whole_or_are_refused_for_a_null_element(sandbox, load, corpus, options):
     for number, file in enumerate(sorted((corpus / "parquet").glob("*.parquet"))):
+        if file.stem == "unknown-logical-type" and int(pa.__version__.split(".")[0]) < 20:
+            continue  # Older pyarrow cannot open it.
         uri = sandbox.put(f"gs://lake/{file.name}", file.read_bytes())
         try:
             outcome = load(uri, table=f"lake.t{number}", parquetOptions=options).output_rows

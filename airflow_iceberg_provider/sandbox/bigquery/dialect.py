@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Sequence
 
 from sqlglot import exp
 from sqlglot.errors import ErrorLevel, SqlglotError
@@ -214,7 +215,7 @@ def _check_operands(node: exp.Expr) -> None:
             key.replace(_checked(key, [key], allowed, "Partitioning by expressions of type ", " is not allowed"))
 
 
-def _check_alike(operands: list[exp.Expr], families: list[str], what: str) -> None:
+def _check_alike(operands: Sequence[exp.Expr], families: list[str], what: str) -> None:
     """NULL and ERROR() fit any type, and a string literal also fits a date or a time."""
     typed = [node for node in operands if not (node.is_string or isinstance(node, (exp.Null, exp.Anonymous)))]
     text = any(node.is_string for node in operands)

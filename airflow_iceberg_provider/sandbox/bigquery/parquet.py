@@ -10,7 +10,7 @@ from pathlib import Path
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from airflow_iceberg_provider.sandbox.api import Resource
+from airflow_iceberg_provider.sandbox.api import Resource, not_implemented
 from airflow_iceberg_provider.sandbox.bigquery.arrays import elements, plain
 from airflow_iceberg_provider.sandbox.bigquery.errors import invalid
 from airflow_iceberg_provider.sandbox.bigquery.fields import Field, Fields, decimal_type, is_name_character
@@ -27,6 +27,8 @@ def read_parquet(source: Path | bytes, uri: str, options: Resource) -> tuple[Fie
             rows = file.read(use_threads=False)
             view = _View(deque(file.schema.column(index) for index in range(len(file.schema))), options)
     except (OSError, pa.ArrowException) as error:
+        if "LogicalType that is not recognized" in str(error):
+            raise not_implemented(f"reading {uri}, whose logical types this pyarrow does not know") from None
         message = f"Error while reading data, error message: Input file is not in Parquet format. File: {uri} ({error})"
         raise invalid(message) from None
     columns = [view.column(field, array, 0) for field, array in zip(rows.schema, rows.columns, strict=True)]

@@ -156,10 +156,11 @@ class Scope:
             name.name.lower() for name in statement.find_all(exp.Identifier) if not isinstance(name.parent, exp.Column)
         )
         for column in columns:
-            name, clause = column.name.lower(), column
+            name = column.name.lower()
             if column.table or name in self._columns or named[name] != 1 or not (select := column.parent_select):
                 continue
-            while clause.parent is not select:
+            clause: exp.Expr = column
+            while clause.parent and clause.parent is not select:
                 clause = clause.parent
             own = any(item.alias.lower() == name and item.unalias().name.lower() != name for item in select.expressions)
             if own and clause.arg_key in ("expressions", "where"):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, replace
 
 from airflow_iceberg_provider.sandbox.api import ApiError
@@ -57,8 +58,10 @@ class Script:
         """Every name that stands where a table's may."""
         tokens, paths = Tokens(self._tokens.sql, self._tokens.all), []
         while not tokens.done:
-            if tokens.next().key in _BEFORE_A_TABLE and tokens.sees_identifier() and tokens.peek(2).key != "*":
-                paths.append(tokens.path())
+            if tokens.next().key in _BEFORE_A_TABLE:
+                # FROM also stands before expressions, as in IS DISTINCT FROM.
+                with suppress(ApiError):
+                    paths.append(tokens.path())
         return paths
 
     def run(self, session: Session, run_child: RunChild) -> Result:
