@@ -24,6 +24,12 @@ def is_test_run(task_instance: Any, dag_run: Any) -> bool:
     return task_instance.job_id is None
 
 
+def previous_run(task_instance: Any, dag_run: Any) -> Any:
+    """The DAG run before this one, or ``None``. On Airflow 3 this needs 3.1."""
+    find = getattr(task_instance if AIRFLOW_3 else dag_run, "get_previous_dagrun", None)
+    return find and (find() if AIRFLOW_3 else find(dag_run))
+
+
 def register_for_test(dag: Any) -> None:
     """Let ``dag.test()`` run a DAG that no file in the DAG folder defines. On Airflow 3 this needs 3.2."""
     if AIRFLOW_3:

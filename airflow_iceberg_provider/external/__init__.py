@@ -1,0 +1,1 @@
+"""Tables that BigQuery only reads: their sources, finding the current file, refreshing and watching."""

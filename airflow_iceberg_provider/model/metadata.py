@@ -32,6 +32,8 @@ class Metadata:
     # Iceberg's JSON for the current schema, and for every schema that the file keeps.
     schema: dict[str, Any]
     schemas: tuple[dict[str, Any], ...]
+    # When the writer says that it made this version, in seconds since the epoch. It never orders files.
+    updated: float | None = None
 
 
 def check_size(uri: str, size: int) -> None:
@@ -62,12 +64,14 @@ def parse_metadata(uri: str, content: bytes) -> Metadata:
         schema = current[0] if current else document["schema"]
         iter(schema["fields"])
         snapshot = document.get("current-snapshot-id")
+        updated = document.get("last-updated-ms")
         return Metadata(
             uuid=(document.get("table-uuid") or "").lower() or None,
             snapshot_id=None if snapshot in (None, -1) else str(snapshot),
             log=tuple(entry["metadata-file"].rpartition("/")[2] for entry in document.get("metadata-log") or ()),
             schema=schema,
             schemas=schemas,
+            updated=updated / 1000 if isinstance(updated, int) else None,
         )
     except (KeyError, TypeError, ValueError, AttributeError) as error:
         problem = f"it has no {error}" if isinstance(error, KeyError) else str(error)

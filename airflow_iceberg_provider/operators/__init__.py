@@ -9,6 +9,10 @@ from airflow_iceberg_provider.operators.export import (
     BigQueryIcebergExportMetadataOperator,
 )
 from airflow_iceberg_provider.operators.load import BigQueryIcebergLoadParquetOperator
+from airflow_iceberg_provider.operators.refresh import (
+    BigQueryIcebergRefreshDatasetOperator,
+    BigQueryIcebergRefreshTableOperator,
+)
 
 __all__ = [
     "BigQueryIcebergAlterTableOperator",
@@ -18,4 +22,6 @@ __all__ = [
     "BigQueryIcebergExportDatasetOperator",
     "BigQueryIcebergExportMetadataOperator",
     "BigQueryIcebergLoadParquetOperator",
+    "BigQueryIcebergRefreshDatasetOperator",
+    "BigQueryIcebergRefreshTableOperator",
 ]

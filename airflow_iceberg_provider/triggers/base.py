@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
 from airflow.triggers.base import BaseTrigger
@@ -37,8 +38,8 @@ class BigQueryIcebergBaseTrigger(BaseTrigger):
         return f"{public}.{type(self).__name__}", dict(self._arguments)
 
 
-async def off_loop(work: Callable[[], Reply]) -> Reply:
+async def off_loop(work: Callable[[], Reply], executor: ThreadPoolExecutor | None = None) -> Reply:
     """Run synchronous code in a thread. It is asgiref's, because Airflow 3 can look up a connection only there."""
     from asgiref.sync import sync_to_async
 
-    return await sync_to_async(work, thread_sensitive=False)()
+    return await sync_to_async(work, thread_sensitive=False, executor=executor)()
