@@ -34,7 +34,7 @@ def export_table(jobs: JobRunner, table: Table, *, only_if_changed: bool = False
     def plan() -> Work | None:
         seen.update(recent_exports(storage, folder))
         previous = max(seen, default=0)
-        if only_if_changed and previous and _is_current(table, seen[previous]):
+        if only_if_changed and previous and is_current(table, seen[previous]):
             return None
         # A file is named for its second, so an export in the same second would collide with the last one.
         jobs.sleep(min(1, max(0, previous + 1 - time.time())))
@@ -111,7 +111,7 @@ def _modified(table: Table) -> float:
     return int(table.resource["lastModifiedTime"]) / 1000
 
 
-def _is_current(table: Table, export: StoredObject) -> bool:
+def is_current(table: Table, export: StoredObject) -> bool:
     # Streamed rows do not move the modification time, and can be missing from an export for 90 minutes.
     unchanged = _modified(table) < export.created and "streamingBuffer" not in table.resource
     return unchanged and time.time() - export.created < MAX_EXPORT_AGE

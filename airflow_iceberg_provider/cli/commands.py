@@ -1,0 +1,163 @@
+"""The commands and their options. Each imports its work when it runs, so that help appears at once."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Any
+
+import click
+
+from airflow_iceberg_provider import __version__
+from airflow_iceberg_provider.model.errors import IcebergError, InvalidArgument
+from airflow_iceberg_provider.model.ids import ConnectionId, DatasetId, TableId
+from airflow_iceberg_provider.model.uris import GcsUri
+
+FOUND_PROBLEMS, BAD_USAGE, COULD_NOT_RUN, INTERRUPTED = 1, 2, 3, 130
+
+_PORT = click.IntRange(0, 65535)
+
+_project = click.option("--project", metavar="ID", help="Completes names without one. By default your credentials'.")
+_impersonate = click.option(
+    "--impersonate", metavar="EMAIL", multiple=True, help="Act as this service account. Repeat it for a chain."
+)
+_json = click.option("--json", "as_json", is_flag=True, help="Print one JSON document instead of tables.")
+
+
+class _Failure(click.ClickException):
+    def __init__(self, message: object, exit_code: int) -> None:
+        from airflow_iceberg_provider.cli.output import printable
+
+        super().__init__(printable(message))
+        self.exit_code = exit_code  # type: ignore[misc]
+
+
+class _Commands(click.Group):
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except BrokenPipeError:
+            # Click ends quietly when the reader has gone.
+            raise
+        except (IcebergError, OSError) as error:
+            raise _Failure(error, BAD_USAGE if isinstance(error, InvalidArgument) else COULD_NOT_RUN) from None
+        except KeyboardInterrupt:
+            ctx.exit(INTERRUPTED)
+
+
+@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(__version__)
+def main() -> None:
+    """Apache Iceberg tables on BigQuery, for Airflow.
+
+    Exit codes: 0 all is well; 1 a problem was found; 2 bad usage; 3 the command could not do its work.
+    """
+
+
+@main.command()
+@click.option("--log", type=click.Path(dir_okay=False, path_type=Path), help="Where Airflow's log goes.")
+@_json
+def demo(log: Path | None, as_json: bool) -> None:
+    """Run two example DAGs on a local sandbox, and show the rows.
+
+    It needs no Google Cloud, and leaves your own Airflow and credentials alone.
+    """
+    from airflow_iceberg_provider.cli.demo import run_demo
+
+    if problems := run_demo(log, as_json):
+        raise _Failure("\n".join(problems), FOUND_PROBLEMS)
+
+
+@main.command()
+@click.option("--folder", type=click.Path(file_okay=False, path_type=Path), help="Keep the state here between runs.")
+@click.option("--port", type=_PORT, default=0, help="The sandbox's port. By default any free one.")
+@click.option("--airflow", is_flag=True, help="Also start Airflow and its UI, with the example DAGs.")
+@click.option(
+    "--dags",
+    type=click.Path(exists=True, file_okay=False, path_type=Path),
+    help="Start Airflow with this DAG folder instead.",
+)
+@click.option("--ui-port", type=_PORT, default=8080, show_default=True, help="Airflow's port; 0 for any free one.")
+@_json
+def sandbox(folder: Path | None, port: int, airflow: bool, dags: Path | None, ui_port: int, as_json: bool) -> None:
+    """Run a local BigQuery and Cloud Storage until Ctrl-C.
+
+    It prints the variables that point Google's clients and Airflow at it, and listens on loopback only.
+    """
+    from airflow_iceberg_provider.cli.output import Output
+    from airflow_iceberg_provider.cli.serve import serve
+
+    serve(Output(as_json), folder, port, ui_port if airflow or dags else None, dags)
+
+
+@main.command()
+@click.option("--table", metavar="[PROJECT.]DATASET.TABLE", help="The table that a DAG is to create.")
+@click.option("--dataset", metavar="[PROJECT.]DATASET", help="Or only its dataset.")
+@click.option(
+    "--connection", metavar="[PROJECT.]LOCATION.NAME", required=True, help="The BigLake connection, or DEFAULT."
+)
+@click.option("--storage-uri", metavar="gs://...", help="The folder for a managed table.")
+@click.option("--source", metavar="gs://...", help="Or the folder that an external table is to read.")
+@_project
+@_impersonate
+@_json
+def doctor(
+    table: str | None,
+    dataset: str | None,
+    connection: str,
+    storage_uri: str | None,
+    source: str | None,
+    project: str | None,
+    impersonate: tuple[str, ...],
+    as_json: bool,
+) -> None:
+    """Check a set-up before the first DAG run.
+
+    It changes nothing, and prints the command that mends each finding. Exits with 1 if there is a problem.
+    """
+    if bool(table) == bool(dataset) or bool(storage_uri) == bool(source):
+        raise click.UsageError("Give one of --table and --dataset, and one of --storage-uri and --source.")
+    folder = GcsUri.parse(storage_uri or source, "--storage-uri" if storage_uri else "--source")
+    from airflow_iceberg_provider.cli.account import connect
+    from airflow_iceberg_provider.cli.doctor import Examination, report
+    from airflow_iceberg_provider.cli.output import Output
+
+    name, parse = (table, TableId.parse) if table else (str(dataset), DatasetId.parse)
+    cloud = connect(project, impersonate, name, parse)
+    if source and ".metadata.json" in folder.basename:
+        folder = folder.parent
+    examination = Examination(
+        cloud,
+        parse(name, cloud.project, "--table" if table else "--dataset"),
+        ConnectionId.parse(connection, cloud.project),
+        folder.folder,
+        not source,
+    )
+    examination.run()
+    if not report(examination, Output(as_json)):
+        raise SystemExit(FOUND_PROBLEMS)
+
+
+@main.command()
+@click.argument("name")
+@click.option(
+    "--source",
+    metavar="URI",
+    help="The table's source, or the dataset's warehouse. By default the folder that each table reads.",
+)
+@_project
+@_impersonate
+@_json
+def status(name: str, source: str | None, project: str | None, impersonate: tuple[str, ...], as_json: bool) -> None:
+    """Show which tables are behind their source or their last export.
+
+    NAME is [PROJECT.]DATASET or [PROJECT.]DATASET.TABLE. Exits with 1 if a table is behind or missing, and with 3 if
+    one could not be checked.
+    """
+    from airflow_iceberg_provider.cli.account import connect
+    from airflow_iceberg_provider.cli.output import Output
+    from airflow_iceberg_provider.cli.status import find_target, report, survey
+
+    cloud = connect(project, impersonate, name, TableId.parse, DatasetId.parse)
+    states = report(*survey(cloud, find_target(cloud, name), source), Output(as_json))
+    if states & {"error", "behind", "missing"}:
+        raise SystemExit(COULD_NOT_RUN if "error" in states else FOUND_PROBLEMS)

@@ -1,0 +1,33 @@
+"""Google Cloud without an Airflow connection."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Sequence
+
+import google.auth
+from google.auth import impersonated_credentials
+from google.auth.credentials import AnonymousCredentials, Credentials
+from google.auth.exceptions import DefaultCredentialsError
+
+from airflow_iceberg_provider.model.errors import AccessDenied, InvalidArgument
+
+_EMULATORS = ("BIGQUERY_EMULATOR_HOST", "STORAGE_EMULATOR_HOST")
+_SCOPES = ["https://www.googleapis.com/auth/cloud-platform"]
+
+
+def default_identity(impersonation_chain: Sequence[str] = ()) -> tuple[Credentials, str | None]:
+    """Application default credentials and their project. An emulator gets anonymous ones, and no search is made."""
+    if emulated := [name for name in _EMULATORS if os.environ.get(name)]:
+        if len(emulated) < len(_EMULATORS):
+            raise InvalidArgument(f"Only {emulated[0]} is set. Set both of {' and '.join(_EMULATORS)}, or neither.")
+        return AnonymousCredentials(), os.environ.get("GOOGLE_CLOUD_PROJECT")
+    try:
+        credentials, project = google.auth.default(_SCOPES)
+    except DefaultCredentialsError as error:
+        raise AccessDenied(f"{error.args[0]} To log in, run: gcloud auth application-default login") from None
+    if impersonation_chain:
+        *delegates, target = impersonation_chain
+        delegates = [f"projects/-/serviceAccounts/{account}" for account in delegates]
+        credentials = impersonated_credentials.Credentials(credentials, target, _SCOPES, delegates or None)
+    return credentials, project

@@ -1,0 +1,29 @@
+"""Merge each day's Parquet files into a managed table, and export it for other engines."""
+
+from datetime import UTC, datetime
+
+from airflow.providers.common.compat.sdk import DAG
+
+from airflow_iceberg_provider.operators import BigQueryIcebergCreateTableOperator, BigQueryIcebergLoadParquetOperator
+
+with DAG(
+    "daily_upsert",
+    schedule="@daily",
+    start_date=datetime(2026, 1, 1, tzinfo=UTC),
+    catchup=False,
+    default_args={"table": "lake.orders", "retries": 3},
+    doc_md=__doc__,
+) as dag:
+    create = BigQueryIcebergCreateTableOperator(
+        task_id="create",
+        storage_uri="gs://lake/tables/orders",
+        biglake_connection_id="us.lake",
+        schema_fields=[{"name": "id", "type": "INT64"}, {"name": "status", "type": "STRING"}],
+    )
+    create >> BigQueryIcebergLoadParquetOperator(
+        task_id="load",
+        source_uris="gs://lake/raw/orders/{{ ds }}/",
+        write_mode="merge",
+        merge_keys=["id"],
+        export_metadata=True,
+    )
