@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from airflow_iceberg_provider.managed.load.fields import Field
+from airflow_iceberg_provider.managed.load.fields import OUTSIDE_CALENDAR, Field
 from airflow_iceberg_provider.managed.load.folders import folder_value, numeric_digits
 from airflow_iceberg_provider.managed.load.matching import Match, decimal_fits
 from airflow_iceberg_provider.managed.load.sources import File
@@ -72,6 +72,10 @@ class Converter:
             if conditions:
                 exact = f"{value} IS NULL OR ({' AND '.join(conditions)})"
                 converted = f"IF({exact}, {converted}, {self._error(match, lossy(column))})"
+            if field.unbounded:
+                day = value if field.kind == "date" else f"DATE({value}, 'UTC')"
+                outside = f"{day} NOT BETWEEN DATE '0001-01-01' AND DATE '9999-12-31'"
+                converted = f"IF({outside}, {self._error(match, OUTSIDE_CALENDAR)}, {converted})"
         if column.mode == "REQUIRED" and not field.required:
             return f"IF({value} IS NULL, {self._error(match, NULL_REQUIRED)}, {converted})"
         return converted

@@ -28,6 +28,7 @@ TARGETS = {
 }
 # Seconds since the epoch at the start of year 1 and of year 10000.
 CALENDAR = (-62_135_596_800, 253_402_300_800)
+OUTSIDE_CALENDAR = "holds a date outside BigQuery's years 1 to 9999"
 
 _LOGICAL = {"STRING": "string", "ENUM": "string", "JSON": "JSON", "UUID": "UUID", "DATE": "date", "TIME": "time"}
 _PHYSICAL = {"BOOLEAN": "boolean", "INT32": "integer", "INT64": "integer", "FLOAT": "float", "DOUBLE": "float"}
@@ -49,6 +50,8 @@ class Field(NamedTuple):
     # The statistics prove that every value is null, or (looked at in lists only) that none is.
     empty: bool = False
     full: bool = False
+    # A date or timestamp without statistics, which may lie outside BigQuery's calendar.
+    unbounded: bool = False
     # What the statistics show that BigQuery cannot hold.
     flaw: str = ""
 
@@ -125,11 +128,14 @@ class _Reader:
             kind = "timestamp" if details["isAdjustedToUTC"] else "zone-less timestamp"
         elif logical.type == "DECIMAL":
             kind, field = "decimal", field._replace(numbers=(leaf.precision, leaf.scale))
-        bounded = logical.type in ("DATE", "TIME", "TIMESTAMP") or details.get("isSigned") is False
-        flaws = (_flaw(logical.type, details, value) for value in self._extremes(index)) if bounded else ()
+        nanoseconds = details.get("timeUnit") == "nanoseconds"
+        dated = logical.type in ("DATE", "TIMESTAMP") and not nanoseconds
+        extremes = list(self._extremes(index)) if dated or nanoseconds or details.get("isSigned") is False else []
+        flaws = (_flaw(logical.type, details, value) for value in extremes if value is not None)
         return field._replace(
             kind=kind,
-            nanoseconds=details.get("timeUnit") == "nanoseconds",
+            nanoseconds=nanoseconds,
+            unbounded=dated and None in extremes,
             empty=all(nulls == values for nulls, values in self._counts(index)),
             full=in_list and all(nulls == 0 for nulls, _ in self._counts(index)),
             flaw=next(filter(None, flaws), ""),
@@ -141,10 +147,13 @@ class _Reader:
             statistics = chunk.statistics
             yield statistics.null_count if statistics and statistics.has_null_count else None, chunk.num_values
 
-    def _extremes(self, index: int) -> Iterator[int]:
-        for group in self._groups:
+    def _extremes(self, index: int) -> Iterator[int | None]:
+        """``None`` for a row group whose values have no stated bounds."""
+        for group, (nulls, values) in zip(self._groups, self._counts(index), strict=True):
             if (statistics := group.column(index).statistics) and statistics.has_min_max:
                 yield from (statistics.min_raw, statistics.max_raw)
+            elif nulls != values:
+                yield None
 
 
 def _flaw(logical: str, details: dict[str, Any], value: int) -> str:
@@ -153,7 +162,7 @@ def _flaw(logical: str, details: dict[str, Any], value: int) -> str:
     if details.get("timeUnit") == "nanoseconds":
         return "holds nanoseconds, and BigQuery keeps microseconds" if value % 1000 else ""
     seconds = value * 86_400 if logical == "DATE" else value // _PER_SECOND[details["timeUnit"]]
-    return "" if CALENDAR[0] <= seconds < CALENDAR[1] else "holds a date outside BigQuery's years 1 to 9999"
+    return "" if CALENDAR[0] <= seconds < CALENDAR[1] else OUTSIDE_CALENDAR
 
 
 def _stored(kind: Any) -> Any:

@@ -34,7 +34,9 @@ def folders_of(file: File) -> dict[str, Folder]:
     for position, part in enumerate(parts):
         name, equals, text = part.partition("=")
         if name and equals:
-            folder = Folder(unquote(name), None if text == _NULL else unquote(text), position, position < first_listed)
+            # An escape that is not UTF-8 stays unwritable, so it is refused rather than replaced.
+            value = None if text == _NULL else unquote(text, errors="surrogateescape")
+            folder = Folder(unquote(name), value, position, position < first_listed)
             folders[folder.name.lower()] = folder
     return folders
 
@@ -115,8 +117,8 @@ def _date(text: str) -> date:
 
 
 _PARSERS: dict[str, Callable[[str], Any]] = {
-    "STRING": str,
-    "BYTES": str,
+    "STRING": lambda text: text.encode().decode(),
+    "BYTES": lambda text: text.encode().decode(),
     "BOOL": lambda text: {"true": True, "false": False}[text.lower()],
     "INT64": _integer,
     "FLOAT64": float,

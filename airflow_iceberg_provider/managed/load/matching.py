@@ -134,7 +134,7 @@ def _field_as_is(field: Field, column: Column, in_list: bool) -> bool:
         return usual and no_nulls and not in_list and _field_as_is(item, replace(column, mode="NULLABLE"), True)
     if field.kind == "struct":
         return column.type == "STRUCT" and _as_is(field.fields, column.fields, in_list)
-    if field.kind not in TARGETS or field.kind in ("JSON", "range") or field.nanoseconds:
+    if field.kind not in TARGETS or field.kind in ("JSON", "range") or field.nanoseconds or field.unbounded:
         return False
     arrives_as = "TIMESTAMP" if field.kind.endswith("timestamp") else TARGETS[field.kind][0]
     return column.type == arrives_as and (field.kind != "decimal" or decimal_fits(field, column))

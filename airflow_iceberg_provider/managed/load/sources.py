@@ -57,7 +57,8 @@ def parse_sources(value: object, argument: str) -> tuple[Source, ...]:
 
 def _parse_source(value: str, argument: str) -> Source:
     path = re.sub(r"(?i)^file://", "", value)
-    if re.match(r"\w+:/", path):
+    # Also a list of URIs that a template rendered as text, which must not pass for a path that matches nothing.
+    if re.search(r"^\w+:/|://", path):
         uri = GcsUri.parse(value, argument)
         return Source(uri.bucket, uri.name)
     return Source(None, os.path.abspath(os.path.expanduser(path)))
@@ -125,7 +126,8 @@ def _matches(cloud: Cloud, source: Source) -> Iterator[File]:
 
 def _is_bookkeeping(file: File, typed: int) -> bool:
     """Hadoop's rule: names that begin with _ or a dot hold no data, unless they are key=value folders."""
-    *folders, name = ("x" * (file.name[typed - 1 : typed] not in ("", "/")) + file.name[typed:]).split("/")
+    # A name whose start the user wrote out was asked for, so that start is masked.
+    *folders, name = (re.sub(r"[^/]", "x", file.name[:typed]) + file.name[typed:]).lstrip("/").split("/")
     for folder in _TABLE_LOGS.keys() & folders:
         raise Refused(
             f"{file} belongs to a {_TABLE_LOGS[folder]} table, whose folder also holds deleted and replaced rows. "

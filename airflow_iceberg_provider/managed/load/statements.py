@@ -83,10 +83,11 @@ class Statement:
             f"{quote_name(key.name)} IS NULL": error(file, f"the merge key {key.name!r} is NULL, and matches no row.")
             for key in keys
         }
-        order = [
-            f"{quote_name(self._compared(name, 'merge_order_by', ('STRUCT',)).name)} {direction} NULLS LAST"
-            for name, direction in self.request.order
-        ]
+        order = []
+        for name, direction in self.request.order:
+            value = quote_name(self._compared(name, "merge_order_by", ("STRUCT",)).name)
+            # A NULL never wins. BigQuery does not take NULLS LAST in every kind of window.
+            order += [f"{value} IS NULL", f"{value} {direction}"]
         window = f"OVER (PARTITION BY {names}{' ORDER BY ' * bool(order)}{', '.join(order)})"
         added = [f"ROW_NUMBER() {window} AS {place}"]
         if order:

@@ -1,0 +1,71 @@
+"""One of every shape of SQL that loads generate."""
+
+import io
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from airflow_iceberg_provider.managed.load import LoadRequest
+from airflow_iceberg_provider.managed.load.fields import TARGETS, read_fields
+from airflow_iceberg_provider.managed.load.footers import Footer
+from airflow_iceberg_provider.managed.load.plans import remote_work
+from airflow_iceberg_provider.managed.load.sources import File
+from airflow_iceberg_provider.model.ids import TableId
+from airflow_iceberg_provider.model.schema import Column
+
+NS = pa.timestamp("ns")
+SCALARS = [
+    *(pa.bool_(), pa.int32(), pa.float64(), pa.decimal128(3, 1), pa.decimal128(38, 18), pa.string(), pa.binary()),
+    *(pa.uuid(), pa.date32(), pa.time64("us"), pa.time64("ns"), pa.timestamp("us"), pa.timestamp("us", "UTC"), NS),
+]
+NESTED = [
+    (pa.null(), Column("untyped", "DATE", "REQUIRED")),
+    (pa.int8(), Column("select", "NUMERIC", "REQUIRED", parameters=(4, 2))),
+    (NS, Column("it's é", "INT64")),
+    (pa.list_(NS), Column("moments", "DATETIME", "REPEATED")),
+    (pa.list_(pa.list_(pa.int8())), Column("grid", "STRUCT", "REPEATED", (Column("element", "INT64", "REPEATED"),))),
+    (pa.list_(pa.struct({"a": pa.int8()})), Column("items", "STRUCT", "REPEATED", (Column("a", "INT64"),))),
+    (
+        pa.map_(pa.string(), NS),
+        Column("map", "STRUCT", "REPEATED", (Column("key", "STRING"), Column("value", "TIMESTAMP"))),
+    ),
+    (pa.struct({"b": NS}), Column("nested", "STRUCT", fields=(Column("a", "INT64"), Column("b", "DATE")))),
+]
+MODES = [
+    {},
+    {"write_mode": "overwrite"},
+    {"write_mode": "overwrite", "overwrite_where": "day = '2026-01-02' -- today\nOR id < 0; -- end"},
+    {"write_mode": "merge", "merge_keys": ["id", "day"]},
+    {"write_mode": "merge", "merge_keys": ["id"], "merge_order_by": ["day", "select ASC"]},
+]
+
+
+def footer(name, types):
+    nulls = pa.table({column: pa.nulls(1, kind) for column, kind in types.items()})
+    pq.write_table(nulls, sink := io.BytesIO(), write_statistics=False)
+    return Footer(File("lake", name, 1), 1, read_fields(pq.read_metadata(sink)), str(types))
+
+
+def load():
+    """A table's schema, and files of two schemas that need every conversion."""
+    kinds = footer("", {str(number): kind for number, kind in enumerate(SCALARS)}).fields
+    pairs = [
+        (pa.int64(), Column("id", "INT64", "REQUIRED")),
+        *NESTED,
+        *((SCALARS[int(f.name)], Column(f"c{f.name}_{to}", to)) for f in kinds for to in TARGETS[f.kind]),
+    ]
+    types = {column.name: kind for kind, column in pairs}
+    fewer = {column.name: kind for kind, column in pairs if column.mode == "REQUIRED"}
+    footers = [footer(f"day={day}/a.parquet", types) for day in ("2026-01-02", "__HIVE_DEFAULT_PARTITION__")]
+    schema = (*(column for _, column in pairs), Column("day", "DATE"))
+    return schema, [*footers, footer("day=2026-01-03/a.parquet", fewer)]
+
+
+def statements():
+    schema, footers = load()
+    shapes = [(schema, mode) for mode in MODES]
+    shapes += [(schema[:1], {"write_mode": "merge", "merge_keys": "id"})]
+    shapes += [((*schema, Column("needed", "INT64", "REQUIRED")), MODES[-1])]
+    table = TableId("local", "lake", "t")
+    works = (remote_work(table, columns, footers, LoadRequest.parse("gs://lake", **mode)) for columns, mode in shapes)
+    return [work.configuration["query"]["query"] for work in works]

@@ -1,0 +1,142 @@
+"""Files as real tools write them, into the table that `schema_from_parquet` gives."""
+
+import io
+import uuid
+from datetime import UTC, date, datetime
+from decimal import Decimal
+from pathlib import Path
+
+import duckdb
+import pandas as pd
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+from airflow_iceberg_provider.managed.columns import check_columns
+from airflow_iceberg_provider.managed.load import schema_from_parquet
+from airflow_iceberg_provider.model.errors import NotFound, Refused
+
+# What BigQuery cannot hold.
+REFUSED = {
+    "float16_nonzeros_and_nans": "'x'.* half float",
+    "int64_timestamps_nano": "'nanoUtc' holds nanoseconds",
+    "list_columns": "'int64_list' holds a NULL in a list",
+    "nested_structs.rust": "'ul_observation_date.min' holds a date outside",
+}
+if int(pa.__version__.partition(".")[0]) < 20:
+    REFUSED["unknown-logical-type"] = "too new for pyarrow"
+
+
+def as_in_bigquery(value, column):
+    """A map is an array of structs, an inner array stands in a struct, and a null array is empty."""
+    if column.mode == "REPEATED":
+        return [element(item, column) for item in value or ()]
+    return None if value is None else element(value, column)
+
+
+def element(value, column):
+    if isinstance(value, tuple):
+        value = dict(zip(("key", "value"), value, strict=True))
+    if column.fields:
+        value = value if isinstance(value, dict) else {"element": value}
+        return {field.name: as_in_bigquery(value[field.name], field) for field in column.fields}
+    if isinstance(value, uuid.UUID):
+        return value.bytes
+    return value.replace(tzinfo=UTC) if column.type == "TIMESTAMP" and not value.tzinfo else value
+
+
+def check_round_trip(lake, cloud, content):
+    lake.put(content)
+    schema = schema_from_parquet(cloud, lake.folder)
+    check_columns(schema)
+    lake.create(schema)
+    lake.load()
+    read = pq.ParquetFile(io.BytesIO(content), coerce_int96_timestamp_unit="us").read().to_pylist()
+    assert lake.sandbox.query("SELECT * FROM lake.t") == [
+        {column.name: as_in_bigquery(row[column.name], column) for column in schema} for row in read
+    ]
+    return {column.name: column.declared_type for column in schema}
+
+
+def test_each_file_of_the_corpus_loads_as_pyarrow_reads_it_or_names_a_limit(either, sandbox, cloud, corpus):
+    paths = sorted((corpus / "parquet").glob("*.parquet"))
+    for path in paths:
+        sandbox.query("DROP TABLE IF EXISTS lake.t")
+        if reason := REFUSED.get(path.stem):
+            with pytest.raises(Refused, match=reason) as refusal:
+                check_round_trip(either, cloud, path.read_bytes())
+            assert "a.parquet" in str(refusal.value)
+        else:
+            check_round_trip(either, cloud, path.read_bytes())
+    assert len(paths) > len(REFUSED)
+
+
+@pytest.mark.parametrize("name", ["polars", "spark", "spark_legacy"])
+def test_files_of_polars_and_spark(either, cloud, name):
+    types = check_round_trip(either, cloud, (Path(__file__).parent / "files" / f"{name}.parquet").read_bytes())
+    assert types.items() >= {"instant": "TIMESTAMP", "local": "DATETIME", "tags": "ARRAY<STRING>"}.items()
+
+
+def test_a_file_of_duckdb(either, cloud, tmp_path):
+    duckdb.connect().execute(f"""
+        COPY (SELECT 1::UTINYINT AS id, 1.5 AS price, uuid() AS token, TIMESTAMP_NS '2026-01-02 03:04:05' AS local,
+            'a'::ENUM('a', 'b') AS kind, '{{"a": 1}}'::JSON AS document, MAP {{'k': [1, 2]}} AS counts, NULL AS nothing,
+            [{{'a': DATE '2026-01-02'}}] AS items, TIME '01:02:03' AS clock) TO '{tmp_path}/a.parquet'
+    """)
+    check_round_trip(either, cloud, (tmp_path / "a.parquet").read_bytes())
+
+
+def test_a_filtered_pandas_frame_loads_without_its_row_numbers(either, cloud):
+    frame = pd.DataFrame(
+        {
+            "Amount": [1, 2, None, 4],
+            "id": [1, 2, 3, 4],
+            "day": pd.to_datetime(["2026-01-02"] * 4),
+            "kind": pd.Categorical(list("abab")),
+            "price": [Decimal("1.50")] * 4,
+            "note": None,
+        }
+    )
+    either.put(frame.iloc[[0, 2, 3]].to_parquet())
+    assert [column.name for column in schema_from_parquet(cloud, either.folder)] == list(frame)
+    either.create("id INT64 NOT NULL, amount INT64, day DATE, kind STRING, price NUMERIC, note BYTES")
+    either.load()
+    assert either.rows()[:2] == [(n, a, date(2026, 1, 2), "a", Decimal("1.5"), None) for n, a in ((1, 1), (3, None))]
+
+
+def test_a_pandas_index_that_holds_data_is_a_column(either):
+    either.create("`at` TIMESTAMP, n INT64")
+    frame = pd.DataFrame({"n": [1]}, index=pd.to_datetime(["2026-01-02"], utc=True))
+    either.put(frame.to_parquet())
+    with pytest.raises(Refused, match="__index_level_0__"):
+        either.load()
+    either.put(frame.rename_axis("at").to_parquet())
+    either.load()
+    assert either.rows() == [(datetime(2026, 1, 2, tzinfo=UTC), 1)]
+
+
+def test_a_named_range_index_is_never_a_silent_null(lake, sandbox):
+    lake.create("id INT64, n INT64")
+    uri = lake.put(pd.DataFrame({"n": [7, 8]}, index=pd.RangeIndex(10, 14, 2, name="id")).to_parquet())
+    with pytest.raises(Refused, match=r"a\.parquet: 'id' is a pandas RangeIndex"):
+        lake.load()
+    lake.load(sandbox.path(uri))
+    assert lake.rows() == [(10, 7), (12, 8)]
+
+
+def test_a_schema_is_the_union_of_the_files_and_their_folders(lake, cloud):
+    first = pa.table({"n": [1], "s": [{"a": 1}], "late": pa.array([None], pa.float64()), "never": [None]})
+    lake.put(first, "day=2026-01-02/code=007/part=1/a.parquet")
+    lake.put([{"N": 1.5, "s": {"b": [[True]]}, "late": "x"}], "day=__HIVE_DEFAULT_PARTITION__/code=1/part=2/a.parquet")
+    schema = schema_from_parquet(cloud, lake.folder)
+    assert ", ".join(column.definition for column in schema).replace("`", "") == (
+        "n FLOAT64, s STRUCT<a INT64, b ARRAY<STRUCT<element ARRAY<BOOL>>>>, late STRING, never STRING, "
+        "day DATE, code STRING, part INT64"
+    )
+    lake.create(schema)
+    assert lake.load().rows_inserted == 2
+    lake.put([{"n": "text"}], "other.parquet")
+    with pytest.raises(Refused, match=r"'n', which is integer in .*a\.parquet and .*string in .*other\.parquet"):
+        schema_from_parquet(cloud, lake.folder)
+    with pytest.raises(NotFound, match="No file matches gs://lake/none"):
+        schema_from_parquet(cloud, "gs://lake/none")
