@@ -1,0 +1,1 @@
+"""This provider beside the stock Google provider, on the sandbox. See docs/performance.md."""

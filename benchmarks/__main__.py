@@ -1,0 +1,67 @@
+"""`python -m benchmarks [--quick] [ROW ...]`"""
+
+import argparse
+import os
+import platform
+import time
+from importlib.metadata import version
+
+import psutil
+
+from benchmarks import exports, follow, imports, pipeline, polls, sweep
+from benchmarks.deployment import deploy
+from benchmarks.report import HEADINGS, markdown, progress
+
+ALONE = {"imports": imports, "polls": polls, "sweep": sweep}
+ON_AIRFLOW = {"pipeline": pipeline, "follow": follow, "exports": exports}
+ROWS = [*ALONE, *ON_AIRFLOW]
+
+
+def main():
+    parser = argparse.ArgumentParser("python -m benchmarks", description="Time this provider beside the stock one.")
+    parser.add_argument("rows", nargs="*", metavar="ROW", help=f"{', '.join(ROWS)} (by default all), or scaling")
+    parser.add_argument("--quick", action="store_true", help="small sizes and no repeats: a check, not a measurement")
+    options = parser.parse_args()
+    if unknown := set(options.rows) - {*ROWS, "scaling"}:
+        parser.error(f"There is no row {min(unknown)!r}. Choose from {', '.join(ROWS)} and scaling.")
+    if version("apache-airflow").startswith("2."):
+        parser.error("The benchmarks need Airflow 3.")
+    began = time.monotonic()
+    if rows := [row for row in ROWS if row in (options.rows or ROWS)]:
+        print(markdown(HEADINGS, [line.cells for line in compare(rows, options.quick)]), end="\n\n", flush=True)
+    if "scaling" in options.rows:
+        from benchmarks import scaling
+
+        print(markdown(scaling.HEADINGS, scaling.measure(options.quick)), end="\n\n")
+    print(f"{describe_machine()}. The run took {(time.monotonic() - began) / 60:.1f} minutes.")
+
+
+def compare(rows, quick):
+    # Before Airflow starts, so that its idle components take nothing from these.
+    for row in filter(ALONE.get, rows):
+        yield from run(row, ALONE[row].measure, quick)
+    if starred := list(filter(ON_AIRFLOW.get, rows)):
+        progress("Starting Airflow")
+        with deploy(starred) as deployment:
+            for row in starred:
+                yield from run(row, ON_AIRFLOW[row].measure, deployment, quick)
+
+
+def run(row, measure, *arguments):
+    progress(f"Measuring {row}")
+    lines = measure(*arguments)
+    for line in lines:
+        progress(f"  {' | '.join(line.cells)}")
+    return lines
+
+
+def describe_machine():
+    return (
+        f"Airflow {version('apache-airflow')}, Google provider {version('apache-airflow-providers-google')}, "
+        f"Python {platform.python_version()}, {platform.system()} on {platform.machine()}, {os.cpu_count()} cores, "
+        f"{psutil.virtual_memory().total / 2**30:.0f} GB"
+    )
+
+
+if __name__ == "__main__":
+    main()

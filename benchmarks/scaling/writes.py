@@ -1,0 +1,157 @@
+"""Cases for managed tables. Each runs in the sandbox's process, and gets an empty dataset."""
+
+from benchmarks import histories, tables
+from benchmarks.scaling.steps import Hook, Reopen, Task
+from benchmarks.settings import CONNECTION
+
+
+def fields(count, prefix="column"):
+    return [{"name": f"{prefix}_{number}", "type": "INT64"} for number in range(count)]
+
+
+def create(dataset, **arguments):
+    table = f"{dataset}.t"
+    place = {"table": table, "storage_uri": tables.folder(table), "biglake_connection_id": CONNECTION}
+    return Task("CreateTableOperator", **place, **arguments).giving(changed=True)
+
+
+def load(sandbox, dataset, files=1, columns=5, rows=10, local=False, **arguments):
+    import pyarrow as pa
+
+    for file in range(files):
+        values = pa.array(range(file * rows, (file + 1) * rows))
+        sandbox.put_parquet(f"gs://raw/{dataset}/{file}.parquet", {field["name"]: values for field in fields(columns)})
+    source = f"gs://raw/{dataset}/"
+    source = str(sandbox.path(source)) if local else source
+    step = Task("LoadParquetOperator", table=f"{dataset}.t", source_uris=source, **arguments)
+    return [create(dataset, schema_fields=fields(columns)), step.giving(rows_inserted=files * rows)]
+
+
+def create_wide(sandbox, dataset, columns):
+    return [create(dataset, schema_fields=fields(columns))]
+
+
+def create_from_files(sandbox, dataset, files):
+    load(sandbox, dataset, files)
+    return [create(dataset, schema_from_parquet=f"gs://raw/{dataset}/")]
+
+
+def create_among(sandbox, dataset, count):
+    for number in range(count):
+        sandbox.query(f"CREATE TABLE {dataset}.other_{number} (id INT64)")
+    return [create(dataset, schema_fields=fields(5))]
+
+
+def evolve(sandbox, dataset, columns):
+    wider = fields(columns) + fields(columns // 2, "new")
+    return [create(dataset, schema_fields=fields(columns)), create(dataset, schema_fields=wider, if_exists="evolve")]
+
+
+def alter(sandbox, dataset, columns):
+    names, part = [field["name"] for field in fields(columns)], max(1, columns // 10)
+    changes = {
+        "add_columns": fields(part, "new"),
+        "rename_columns": {name: f"{name}_renamed" for name in names[:part]},
+        "drop_columns": names[-part:],
+    }
+    step = Task("AlterTableOperator", table=f"{dataset}.t", **changes).giving(changed=True)
+    return [create(dataset, schema_fields=fields(columns)), step]
+
+
+def append_files(sandbox, dataset, files):
+    return load(sandbox, dataset, files)
+
+
+def append_local_files(sandbox, dataset, files):
+    return load(sandbox, dataset, files, local=True)
+
+
+def append_columns(sandbox, dataset, columns):
+    return load(sandbox, dataset, columns=columns)
+
+
+def overwrite_files(sandbox, dataset, files):
+    return load(sandbox, dataset, files, write_mode="overwrite")
+
+
+def merge_columns(sandbox, dataset, columns):
+    return load(sandbox, dataset, columns=columns, write_mode="merge", merge_keys="column_0")
+
+
+def merge_rows(sandbox, dataset, rows):
+    steps = load(sandbox, dataset, rows=rows, write_mode="merge", merge_keys="column_0")
+    return [*steps, Task(steps[-1].name, **steps[-1].options).giving(rows_updated=rows)]
+
+
+def update_rows(sandbox, dataset, rows):
+    tables.create_managed(sandbox, f"{dataset}.t", rows)
+    return [Task("DMLOperator", sql=f"UPDATE {dataset}.t SET id = -id WHERE TRUE").giving(rows_updated=rows)]
+
+
+def script(sandbox, dataset, statements):
+    tables.create_managed(sandbox, f"{dataset}.t")
+    sql = "".join(f"INSERT INTO {dataset}.t VALUES ({number});\n" for number in range(statements))
+    return [Task("DMLOperator", sql=sql).giving(rows_inserted=statements)]
+
+
+def export_again(sandbox, dataset, exports):
+    tables.create_managed(sandbox, f"{dataset}.t")
+    folder = tables.folder(f"{dataset}.t")
+    newest = histories.write_history(sandbox, folder, "export", exports)
+    sandbox.put(f"{folder}/metadata/version-hint.text", newest.rpartition("/v")[2].partition(".")[0])
+    return [Task("ExportMetadataOperator", table=f"{dataset}.t").giving(previous_metadata_uri=newest, changed=True)]
+
+
+def export_wide(sandbox, dataset, columns):
+    return [*load(sandbox, dataset, columns=columns), Hook("export_metadata", f"{dataset}.t").giving(changed=True)]
+
+
+def export_dataset(sandbox, dataset, count):
+    for number in range(count):
+        tables.create_managed(sandbox, f"{dataset}.table_{number}")
+    return [Task("ExportDatasetOperator", datasets=dataset).giving(changed=True)]
+
+
+def export_unchanged(sandbox, dataset, count):
+    step = Task("ExportDatasetOperator", datasets=dataset, only_if_changed=True).giving(changed=False)
+    return [*export_dataset(sandbox, dataset, count), step]
+
+
+def purge(sandbox, dataset, files):
+    tables.create_managed(sandbox, f"{dataset}.t")
+    folder = tables.folder(f"{dataset}.t")
+    for number in range(files):
+        sandbox.put(f"{folder}/data/{number}.parquet", "", age=60)
+    return [Task("DropTableOperator", table=f"{dataset}.t", purge_storage_uri=folder).giving(changed=True)]
+
+
+def reopen(sandbox, dataset, count):
+    folder = sandbox.folder / dataset
+    with type(sandbox)(folder) as other:
+        other.create_dataset("lake")
+        for number in range(count):
+            other.query(f"CREATE TABLE lake.table_{number} AS SELECT {number} AS id")
+    return [Reopen(folder, f"SELECT id FROM lake.table_{count - 1}").giving(id=count - 1)]
+
+
+CASES = (
+    ("Create", 200, "columns", create_wide),
+    ("Create from Parquet", 50, "files", create_from_files),
+    ("Create in a dataset of new tables", 50, "tables", create_among),
+    ("Create, `evolve`", 200, "columns", evolve),
+    ("Alter three tenths of the columns", 200, "columns", alter),
+    ("Load, append", 50, "files", append_files),
+    ("Load, append", 200, "columns", append_columns),
+    ("Load, append local files", 50, "files", append_local_files),
+    ("Load, overwrite", 50, "files", overwrite_files),
+    ("Load, merge", 100, "columns", merge_columns),
+    ("Load, merge", 50_000, "rows", merge_rows),
+    ("DML, update", 50_000, "rows", update_rows),
+    ("DML, script", 20, "statements", script),
+    ("Export", 1_000, "earlier exports", export_again),
+    ("`export_metadata`", 200, "columns", export_wide),
+    ("Export a dataset", 20, "tables", export_dataset),
+    ("Export a dataset, none changed", 20, "tables", export_unchanged),
+    ("Drop and purge", 100, "files", purge),
+    ("`sandbox --folder`, start", 50, "tables", reopen),
+)

@@ -1,0 +1,132 @@
+"""One look at many watched tables. One table has a new commit, which each side must find, and the rest are idle."""
+
+import asyncio
+import threading
+import time
+from contextlib import aclosing, contextmanager
+from statistics import median
+
+import psutil
+
+from benchmarks import histories, stock, tasks
+from benchmarks.processes import interpreter, remote_sandbox
+from benchmarks.report import compare, limit, progress, require
+from benchmarks.settings import CONCURRENCY, CONNECTION, LATENCY, PROJECT
+
+_WAREHOUSE = "gs://lake/warehouse"
+_TICK = 0.005
+
+
+def measure(quick):
+    count, repeats = (100, 1) if quick else (1_000, 3)
+    with remote_sandbox(latency=0) as sandbox:
+        names = list(sandbox.run(histories.write_warehouse, _WAREHOUSE, count))
+        with interpreter(sandbox.environment) as process:
+            process.submit(_publish).result()
+        sandbox.run(histories.commit, f"{_WAREHOUSE}/{names[-1]}", "catalog", 4)
+        sandbox.run(setattr, "latency", LATENCY)
+
+        def sweep(side, repeats):
+            with interpreter(sandbox.environment) as process:
+                behind, *figures = process.submit(side, names, repeats).result()
+            require(behind, [names[-1:]] * repeats, side.__name__)
+            progress(f"  {side.__name__}: {figures[0]:.2f} s, {sandbox.traffic().requests // repeats} requests")
+            return figures
+
+        sandbox.traffic()
+        (stock_seconds,) = sweep(_stock_loop, 1)
+        lines = []
+        for side, how in ((_one_trigger, "one trigger"), (_many_triggers, "a trigger each")):
+            seconds, stall, memory = sweep(side, repeats)
+            work = f"Sweep of {count:,} tables, {how}"
+            lines += [
+                compare(work, seconds, stock_seconds, "s", 10),
+                limit(f"{work}: longest event-loop stall", 1000 * stall, None, "ms", 200),
+                limit(f"{work}: memory above the imports", memory, None, "MB", 300),
+            ]
+    return lines
+
+
+def _publish():
+    from airflow_iceberg_provider.operators import BigQueryIcebergRefreshDatasetOperator as Refresh
+
+    tasks.execute(Refresh, external_dataset="lake", source=_WAREHOUSE, biglake_connection_id=CONNECTION)
+
+
+def _stock_loop(names, _repeats):
+    from airflow.providers.google.cloud.hooks.bigquery import BigQueryHook
+    from airflow.providers.google.cloud.hooks.gcs import GCSHook
+
+    began = time.monotonic()
+    bigquery, storage = BigQueryHook(use_legacy_sql=False).get_client(PROJECT), GCSHook()
+
+    def published(name):
+        return bigquery.get_table(f"lake.{name}").external_data_configuration.source_uris[0]
+
+    behind = [name for name in names if published(name) != stock.newest_file(storage, f"{_WAREHOUSE}/{name}")]
+    return [behind], time.monotonic() - began
+
+
+def _one_trigger(names, repeats):
+    from airflow_iceberg_provider.triggers import BigQueryIcebergMetadataTrigger as Trigger
+
+    async def sweep():
+        trigger = Trigger(source=_WAREHOUSE, external_dataset="lake", max_concurrency=CONCURRENCY)
+        async with aclosing(trigger.run()) as events:
+            return (await anext(events)).payload["tables"]
+
+    return _observe(sweep, names, repeats)
+
+
+def _many_triggers(names, repeats):
+    """An idle trigger gives no sign that it has looked, so this drives the poller that each one runs."""
+    from airflow_iceberg_provider.hooks import BigQueryIcebergHook
+    from airflow_iceberg_provider.triggers.polling import Poller
+
+    async def sweep():
+        watches = ({"source": f"{_WAREHOUSE}/{name}", "external_table": f"lake.{name}"} for name in names)
+        pollers = [Poller(BigQueryIcebergHook(), watch, 30, None) for watch in watches]
+        looks = await asyncio.gather(*(poller.next_look() for poller in pollers))
+        standings = [standing for look in looks for standing in look.outcomes.values()]
+        return [standing.id.table for standing in standings if standing.behind]
+
+    return _observe(sweep, names, repeats)
+
+
+def _observe(sweep, names, repeats):
+    """The answers, the median time, the longest stall of the loop, and the peak of memory in MB."""
+    from airflow_iceberg_provider.hooks import BigQueryIcebergHook
+
+    # Loads all that a look imports.
+    BigQueryIcebergHook().watch(f"{_WAREHOUSE}/{names[0]}", external_table=f"lake.{names[0]}").look()
+    answers, seconds, stalls = [], [], []
+
+    async def run():
+        began, sweeping = time.monotonic(), asyncio.create_task(sweep())
+        while not sweeping.done():
+            before = time.monotonic()
+            await asyncio.sleep(_TICK)
+            stalls.append(time.monotonic() - before - _TICK)
+        seconds.append(time.monotonic() - began)
+        answers.append(sweeping.result())
+
+    with _resident_sizes() as sizes:
+        for _ in range(repeats):
+            asyncio.run(run())
+    return answers, median(seconds), max(stalls), (max(sizes) - sizes[0]) / 2**20
+
+
+@contextmanager
+def _resident_sizes():
+    process, done = psutil.Process(), threading.Event()
+    sizes = [process.memory_info().rss]
+
+    def sample():
+        while not done.wait(0.05):
+            sizes.append(process.memory_info().rss)
+
+    threading.Thread(target=sample, daemon=True).start()
+    try:
+        yield sizes
+    finally:
+        done.set()
