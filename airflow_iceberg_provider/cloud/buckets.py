@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from google.cloud import storage
+from google.cloud.storage import Client
 
 from airflow_iceberg_provider.cloud.calls import TIMEOUT, Clients
 
@@ -36,7 +36,7 @@ class BucketSettings:
 class Bucket:
     def __init__(self, cloud: Cloud, name: str) -> None:
         self.name = name
-        self._clients = Clients(lambda: storage.Client(cloud.project, cloud.credentials))
+        self._clients = Clients(lambda: Client(cloud.project, cloud.credentials))
 
     def settings(self) -> BucketSettings:
         bucket = self._clients.call(f"read bucket {self.name}", lambda c: c.get_bucket(self.name, **_ONCE))

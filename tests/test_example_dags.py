@@ -1,0 +1,87 @@
+"""The example DAGs, through real Airflow."""
+
+import runpy
+from datetime import UTC, date, datetime
+from importlib import import_module
+from pathlib import Path
+
+import pytest
+
+from airflow_iceberg_provider import compat
+from airflow_iceberg_provider.cli import samples
+from airflow_iceberg_provider.testing.dags import run_dag
+from airflow_iceberg_provider.triggers.base import BigQueryIcebergBaseTrigger
+
+FOLDER = Path(__file__).resolve().parents[1] / "example_dags"
+
+
+@pytest.fixture
+def example(deferrable, monkeypatch):
+    """Runs an example, and gives its tasks and whether any of them deferred."""
+    triggers, build = [], BigQueryIcebergBaseTrigger.__init__
+
+    def note(trigger, *arguments, **options):
+        triggers.append(trigger)
+        build(trigger, *arguments, **options)
+
+    monkeypatch.setattr(BigQueryIcebergBaseTrigger, "__init__", note)
+
+    def run(name, **options):
+        triggers.clear()
+        dag = runpy.run_path(str(FOLDER / f"{name}.py"))["dag"]
+        for task in dag.tasks:
+            task.deferrable, task.poll_interval, task.poke_interval, task.settle_time = deferrable, 0.05, 0.05, 0
+        return run_dag(dag, **options), bool(triggers)
+
+    return run
+
+
+def values(sandbox, sql):
+    return sorted(tuple(row.values()) for row in sandbox.query(sql))
+
+
+def test_the_whole_folder_loads():
+    module = import_module("airflow.dag_processing.dagbag" if compat.AIRFLOW_3 else "airflow.models.dagbag")
+    bag = module.DagBag(str(FOLDER))
+    assert bag.import_errors == {}
+    assert {"bigquery_writes", "daily_upsert", "engine_writes", "export_dataset"} <= set(bag.dag_ids)
+
+
+def test_bigquery_writes_reach_the_external_table(sandbox, example, deferrable):
+    samples.put_sales(sandbox)
+    tasks, deferred = example("bigquery_writes")
+
+    expected = [(1, "Lima", 10, None), (2, "Oslo", 25, None), (4, "Lima", 40, None), (5, "Pune", 50, "SPRING")]
+    assert values(sandbox, "SELECT id, city, amount, coupon FROM lake.sales_external") == expected
+    assert values(sandbox, "SELECT * FROM lake.sales_by_city") == [("Lima", 50), ("Oslo", 25)]
+    assert tasks["refresh"].value["snapshot_id"] == tasks["export_again"].value["snapshot_id"]
+    assert deferred == deferrable
+
+
+def test_engine_writes_waits_for_a_commit_and_publishes_it(sandbox, example, deferrable):
+    # The commit comes only after the sensor has found the folder empty several times.
+    sandbox.inject("tables.get", skip=3, call=lambda: samples.commit_visits(sandbox, "/home", "/shop"))
+    _, deferred = example("engine_writes")
+
+    assert values(sandbox, "SELECT * FROM lake.visits") == [(1, "/home"), (2, "/shop")]
+    assert deferred == deferrable
+
+
+def test_daily_upsert_merges_each_day_and_export_dataset_passes_on_later_changes(sandbox, example, deferrable):
+    from pyiceberg.table import StaticTable
+
+    def exported():
+        uri = sandbox.list("gs://lake/tables/orders/metadata/v1")[-1]
+        rows = StaticTable.from_metadata(uri, sandbox.catalog_properties()).scan().to_arrow().sort_by("id")
+        return rows["status"].to_pylist()
+
+    for day in (1, 2):
+        samples.put_orders(sandbox, date(2026, 3, day))
+        when = {"logical_date" if compat.AIRFLOW_3 else "execution_date": datetime(2026, 3, day, tzinfo=UTC)}
+        _, upserts = example("daily_upsert", **when)
+    assert exported() == ["shipped", "shipped", "new"]
+
+    sandbox.query("DELETE FROM lake.orders WHERE status = 'shipped'")
+    _, exports = example("export_dataset")
+    assert exported() == ["new"]
+    assert upserts == exports == deferrable
