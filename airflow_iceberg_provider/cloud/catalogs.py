@@ -10,15 +10,18 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from pyiceberg.catalog import Catalog as Client
 from pyiceberg.catalog import load_catalog
+from pyiceberg.catalog.noop import NoopCatalog
 
 from airflow_iceberg_provider.cloud.calls import TIMEOUT, call
 from airflow_iceberg_provider.cloud.catalog_failures import secrets_in, translate
 from airflow_iceberg_provider.cloud.catalog_settings import delegations, settings
 from airflow_iceberg_provider.cloud.fileio import CloudFileIO
-from airflow_iceberg_provider.cloud.reader import metadata_bytes
-from airflow_iceberg_provider.model.errors import InvalidArgument, NotFound, ServiceError, Unavailable
+from airflow_iceberg_provider.cloud.reader import metadata_bytes, static_table
+from airflow_iceberg_provider.model.errors import InvalidArgument, NotFound, Refused, ServiceError, Unavailable
 from airflow_iceberg_provider.model.filenames import is_metadata_file
+from airflow_iceberg_provider.model.ids import TableId
 from airflow_iceberg_provider.model.metadata import Metadata, parse_metadata
+from airflow_iceberg_provider.model.tables import METASTORE
 
 if TYPE_CHECKING:
     from pyiceberg.io import InputFile
@@ -45,6 +48,24 @@ class PointerOnlyFileIO(CloudFileIO):
         if is_metadata_file(location):
             raise _Pointer(file)
         return file
+
+
+class _Metastore(NoopCatalog):
+    """BigLake metastore under the cloud's identity. pyiceberg's client for it would use default credentials."""
+
+    def __init__(self, cloud: Cloud, files: CloudFileIO) -> None:
+        super().__init__("bigquery")
+        self._cloud = cloud
+        self._files = files
+
+    def load_table(self, identifier: str | tuple[str, ...]) -> Table:
+        project = self._files.properties.get("gcp.bigquery.project-id") or self._cloud.project
+        name = TableId.parse(".".join(self.identifier_to_tuple(identifier)), project, "source")
+        table = self._cloud.bigquery.get_table(name).require(METASTORE)
+        parameters = table.resource["externalCatalogTableOptions"].get("parameters") or {}
+        if not (location := parameters.get("metadata_location")):
+            raise Refused(f"{name} is in BigLake metastore, but is no Iceberg table. Check the table's name.")
+        return static_table(self._files, location)
 
 
 class Catalog:
@@ -95,8 +116,10 @@ class Catalog:
         return self._pointer(client, name, file.location)
 
     def _open(self, files: type[CloudFileIO], defaults: Mapping[str, str]) -> Client:
-        properties = settings(self._cloud, {**defaults, **self._properties})
-        return load_catalog(self._name, **files.chosen(self._cloud, properties))
+        properties = files.chosen(self._cloud, settings(self._cloud, {**defaults, **self._properties}))
+        if properties.get("type") == "bigquery" and not any("bigquery.credentials" in key for key in properties):
+            return _Metastore(self._cloud, files(properties))
+        return load_catalog(self._name, **properties)
 
     def _ask(self, identifier: str, request: Callable[[tuple[str, ...], Mapping[str, str]], Reply]) -> Reply:
         name = tuple(part.strip().strip('`"') for part in identifier.split("."))

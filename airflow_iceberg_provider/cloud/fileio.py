@@ -34,7 +34,7 @@ _TOKEN = "gcs.oauth2.token"
 
 
 class CloudFileIO(FileIO):
-    """Reads ``gs://`` with the token that a catalog vended, or else as the cloud. Other storage is left to pyiceberg."""
+    """Reads ``gs://`` with the token that a catalog vended, or else as the cloud. pyiceberg does the rest."""
 
     def __init__(self, properties: Mapping[str, Any]) -> None:
         super().__init__(dict(properties))

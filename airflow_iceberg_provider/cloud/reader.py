@@ -25,7 +25,10 @@ _OMNI_AZURE = r"^azure://(\w+)\.blob\.core\.windows\.net/([^/]+)"
 def open_table(cloud: Cloud, metadata_uri: str) -> Table:
     """Scans read Cloud Storage as ``cloud``, for as long as they take."""
     uri = re.sub(_OMNI_AZURE, r"abfss://\2@\1.dfs.core.windows.net", metadata_uri)
-    files = CloudFileIO(CloudFileIO.chosen(cloud, {}))
+    return static_table(CloudFileIO(CloudFileIO.chosen(cloud, {})), uri)
+
+
+def static_table(files: CloudFileIO, uri: str) -> Table:
     document = parse_document(uri, metadata_bytes(files.new_input(uri)))
     try:
         metadata = TableMetadataUtil.parse_obj(document)
