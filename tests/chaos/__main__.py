@@ -27,6 +27,7 @@ STOCK_IMPORTS = [
 # Airflow notices a dead component or task in seconds instead of minutes.
 SETTINGS = {
     "core.parallelism": 16,
+    "openlineage.disabled": True,
     "scheduler.scheduler_idle_sleep_time": 0.5,
     "scheduler.scheduler_heartbeat_sec": 1,
     "scheduler.scheduler_health_check_threshold": 8,

@@ -3,6 +3,9 @@
 import json
 from urllib.parse import parse_qs
 
+from cryptography.hazmat.primitives.asymmetric import rsa
+from cryptography.hazmat.primitives.serialization import Encoding, NoEncryption, PrivateFormat
+
 from tests.chaos.checks import leaks
 from tests.support.cluster import AIRFLOW_3
 
@@ -13,7 +16,7 @@ _TABLES = ("xcom", "trigger", "task_instance", "rendered_task_instance_fields", 
 class Credentials:
     def __init__(self, sandbox):
         self.sandbox = sandbox
-        self.key = sandbox.service_account_key(EMAIL)
+        self.key = sandbox.service_account_key(EMAIL) | {"private_key": _short_key()}
         extra = {"keyfile_dict": json.dumps(self.key), "project": sandbox.project}
         connection = {"conn_type": "google_cloud_platform", "extra": extra}
         self.environment = {"AIRFLOW_CONN_GOOGLE_CLOUD_DEFAULT": json.dumps(connection)}
@@ -33,7 +36,7 @@ class Credentials:
         if not (tokens and self._triggers):
             return ["there was no token or no trigger row to look at"]
         # Single lines of the key, since its line ends may be escaped. Of a signed token, the signature.
-        secrets = {*self.key["private_key"].splitlines()[2:-2:8], *(token[-60:] for token in tokens)}
+        secrets = {*self.key["private_key"].splitlines()[2:-2:3], *(token[-60:] for token in tokens)}
         return leaks(self._texts(cluster), secrets)
 
     def _texts(self, cluster):
@@ -47,3 +50,9 @@ class Credentials:
         for path in (cluster.home / "logs").rglob("*"):
             if path.is_file():
                 yield str(path.relative_to(cluster.home)), path.read_text(errors="replace")
+
+
+def _short_key():
+    """Each task validates its key, which at the usual length takes a tenth of its time."""
+    key = rsa.generate_private_key(public_exponent=65537, key_size=1024)
+    return key.private_bytes(Encoding.PEM, PrivateFormat.PKCS8, NoEncryption()).decode()

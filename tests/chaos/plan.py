@@ -9,7 +9,10 @@ from typing import NamedTuple
 WRITE_DAGS = ("append", "merge", "dml")
 # Each job of this DAG fails, so none of its tasks may turn green.
 DOOMED = "doomed"
+# Its job outlasts a scheduler's restart, and its task waits for it on the worker.
+LONG = "long"
 TASKS = tuple(f"{mode}{number}" for number in range(3) for mode in ("direct", "deferred"))
+DAGS = dict.fromkeys(WRITE_DAGS, TASKS) | {DOOMED: TASKS[:2], LONG: TASKS[:1]}
 EVENTS = {"external_table": "lake.events", "source": "gs://lake/events"}
 KEY = re.compile(r"w-[a-z]+-[a-z]+\d-r\d\d")
 
@@ -55,7 +58,7 @@ SHORT = Size(
     runs=1,
     clears=2,
     marks=1,
-    upsets=("stop triggerer", "pause", "kill scheduler and tasks"),
+    upsets=("kill scheduler alone", "pause", "kill triggerer"),
     bursts=(OVERTAKEN, "pause"),
     commits_per_burst=10,
     writes=18,
@@ -97,8 +100,8 @@ def draw_writes(seed, size):
     places.sort(key=lambda place: "deferred" in place[1])
     faults = itertools.cycle(draw.sample(WRITE_FAULTS, len(WRITE_FAULTS)))
     clears = dict(zip(draw.sample(places, size.clears), itertools.cycle(("task", "run"))))
-    places += [(DOOMED, task, "r00") for task in TASKS[:2]]
-    return [
+    places += [(DOOMED, task, "r00") for task in DAGS[DOOMED]]
+    return [Write(LONG, TASKS[0], "r00", job_seconds=40)] + [
         Write(
             *place,
             fault=None if place[0] == DOOMED else next(faults),

@@ -97,43 +97,40 @@ class Reads:
 
     def _stay_quiet(self):
         """Runs for events from before the last refresh may still end. After them there must be none."""
-        if not self.stage.wait(self._at_rest, CATCH_UP_SECONDS):
+        if not (self._watched() and self.stage.wait(self._at_rest, CATCH_UP_SECONDS)):
             self._idle_runs = ["the follower never came to rest"]
             return
         before = {run.run_id for run in self.cluster.runs(dag_id="follow")}
         # A trigger that fires whenever it starts would show only now.
         upsets.restart(self.stage, "stop triggerer")
-        polls = self._polls()
-        watching = self.stage.wait(lambda: self._polls() >= polls + 3, CATCH_UP_SECONDS)
+        watching = self._watched()
         time.sleep(QUIET_SECONDS)
         self._idle_runs = [run.run_id for run in self.cluster.runs(dag_id="follow") if run.run_id not in before]
         self._idle_runs += [] if watching else ["nothing watched the table after the restart"]
         self.stage.say("the quiet time has ended")
 
+    def _watched(self):
+        """Waits for several more polls, by which time whatever an earlier one set off is in Airflow's database."""
+        enough = self._polls() + 4
+        return self.stage.wait(lambda: self._polls() >= enough, CATCH_UP_SECONDS)
+
     def _at_rest(self):
-        if not AIRFLOW_3:
-            waiting = self.cluster.tasks(dag_id="follow", state="deferred")
-            # A trigger that has just seen the last commit may be about to fire.
-            time.sleep(2)
-            return waiting and waiting == self.cluster.tasks(dag_id="follow", state="deferred")
-        time.sleep(2)
-        return not (self.cluster.query("SELECT 1 AS due FROM asset_dag_run_queue") or self._active("follow"))
+        if AIRFLOW_3:
+            return not (self.cluster.query("SELECT 1 AS due FROM asset_dag_run_queue") or self._active("follow"))
+        return self.cluster.tasks(dag_id="follow", state="deferred")
 
     def _active(self, dag_id):
         return [run for run in self.cluster.runs(dag_id=dag_id) if run.state in ("queued", "running")]
 
     def _polls(self):
-        return sum(r.operation == "objects.list" and "events" in r.query.get("prefix", "") for r in self._requests())
-
-    def _requests(self):
-        return list(self.sandbox.requests)
+        return sum(request.path.endswith(_TABLE) for request in list(self.sandbox.requests))
 
     def _current(self):
         return self._history()[-1:] == self._files[-1:]
 
     def _history(self):
         """Every pointer that any reply has shown, in the order of the table's own clock."""
-        arrived = self._requests()[self._seen :]
+        arrived = self.sandbox.requests[self._seen :]
         self._seen += len(arrived)
         self._unread += [r for r in arrived if r.operation == "tables.insert" or r.path.endswith(_TABLE)]
         answered = [request for request in self._unread if request.reply]

@@ -42,13 +42,18 @@ def pause(stage, dag_id, meanwhile):
 def upset_writes(stage, writes):
     draw = stage.random("upsets")
     kinds = draw.sample(stage.size.upsets, len(stage.size.upsets))
+    # The long job that comes with this one would otherwise draw the run out.
+    kinds.sort(key=lambda kind: kind != "kill scheduler alone")
     for position, kind in enumerate(kinds):
         due = (position + 1) / (len(kinds) + 2)
-        stage.wait(lambda due=due: writes.progress >= due or writes.finished)
+        stage.wait(lambda due=due: writes.progress >= due)
         if kind == "pause":
             pause(stage, draw.choice(WRITE_DAGS), lambda: time.sleep(3))
             continue
         # A restart proves most when it meets a job that has some time to go.
-        target = ("deferred", "deferred") if "triggerer" in kind else ("", "running", 0, 1)
-        stage.wait(lambda target=target: any(writes.young_job(*target)) or writes.finished, 15)
+        if kind == "kill scheduler alone":
+            writes.start_long_job()
+        else:
+            state = "deferred" if "triggerer" in kind else "running"
+            stage.wait(lambda state=state: writes.young_jobs(state), 5)
         restart(stage, kind)

@@ -5,7 +5,7 @@ import time
 from collections import defaultdict
 
 from tests.chaos.checks import Clear, JobRecord, WriteRecord
-from tests.chaos.plan import DOOMED, KEY, WRITE_DAGS, draw_writes, key
+from tests.chaos.plan import DAGS, DOOMED, KEY, LONG, draw_writes, key
 from tests.chaos.write_faults import PLANTED, WriteFaults
 
 ENDED = ("success", "failed")
@@ -16,13 +16,12 @@ class Writes:
         self.stage, self.sandbox, self.cluster = stage, stage.sandbox, stage.cluster
         self.plan = draw_writes(stage.seed, stage.size)
         self.tasks = {}
-        self.finished = False
         self._draw = stage.random("marks")
         self._to_clear = {write for write in self.plan if write.clear_after}
         self._clears = defaultdict(list)
         # By write: when it was marked failed, and when it is to be cleared afterwards.
         self._marked, self._to_revive = {}, {}
-        for dag_id in (*WRITE_DAGS, DOOMED):
+        for dag_id in DAGS:
             self.sandbox.query(
                 f"CREATE TABLE lake.{dag_id}s (name STRING, n INT64) WITH CONNECTION us.lake "
                 f"OPTIONS (file_format='PARQUET', table_format='ICEBERG', storage_uri='gs://lake/{dag_id}s')"
@@ -38,36 +37,39 @@ class Writes:
         """The share of the writes that have sent a job."""
         return len(self._faults.inserts) / len(self.plan)
 
-    def young_job(self, mode, state, least=0.0, most=8.0):
-        """A write of this mode and task state whose job was sent between `least` and `most` seconds ago."""
-        for write in self.plan:
-            inserts, task = self._faults.inserts.get(write.key), self.tasks.get(write.key)
-            fits = inserts and task and task.state == state and write.task_id.startswith(mode)
-            if fits and least <= time.time() - inserts[-1][0] <= most:
-                yield write
+    def young_jobs(self, state, least=0.0, most=8.0):
+        """The writes whose task is in this state, and whose job was sent between `least` and `most` seconds ago."""
+        sent = ((write, self._faults.inserts.get(write.key)) for write in self.plan if self._state(write) == state)
+        return [write for write, inserts in sent if inserts and least <= time.time() - inserts[-1][0] <= most]
+
+    def start_long_job(self):
+        self.cluster.trigger(LONG, "r00")
+        self.stage.wait(lambda: self.plan[0].key in self._faults.inserts)
 
     def run(self):
-        for dag_id in (*WRITE_DAGS, DOOMED):
+        for dag_id in DAGS:
             self.cluster.unpause(dag_id)
-        for run_id, dag_id in sorted({(write.run_id, write.dag_id) for write in self.plan}):
+        for run_id, dag_id in sorted({(write.run_id, write.dag_id) for write in self.plan if write.dag_id != LONG}):
             self.cluster.trigger(dag_id, run_id)
         self.stage.wait(self._step)
-        self.finished = True
         self.stage.say("the writes have ended")
+
+    def _state(self, write):
+        return getattr(self.tasks.get(write.key), "state", None)
 
     def _step(self):
         ended_runs = {(run.dag_id, run.run_id) for run in self.cluster.runs() if run.state in ENDED}
         self.tasks = {key(task.dag_id, task.task_id, task.run_id): task for task in self.cluster.tasks()}
-        if not (self._to_clear or self._to_revive) and all(self.tasks[w.key].state in ENDED for w in self.plan):
+        if not (self._to_clear or self._to_revive) and all(self._state(w) in ENDED for w in self.plan):
             return all(job["status"]["state"] == "DONE" for job in self.sandbox.jobs())
         self._mark_one_failed()
         for write, when in list(self._to_revive.items()):
             if time.time() >= when:
                 self._clear(write, succeeded=False)
                 del self._to_revive[write]
-        for write in [write for write in self._to_clear if self.tasks[write.key].state in ENDED]:
+        for write in [write for write in self._to_clear if self._state(write) in ENDED]:
             if write.clear_after == "task" or (write.dag_id, write.run_id) in ended_runs:
-                if self.tasks[write.key].state == "success":
+                if self._state(write) == "success":
                     self._clear(write, succeeded=True)
                 self._to_clear.remove(write)
         return False
@@ -76,7 +78,7 @@ class Writes:
         if len(self._marked) >= self.stage.size.marks * self.progress:
             return
         # Late enough for its trigger to run, and early enough that the task cannot resume meanwhile.
-        for write in self.young_job("deferred", "deferred", least=6.5):
+        for write in self.young_jobs("deferred", least=6.5):
             if not (write.clear_after or write in self._marked or write.dag_id == DOOMED):
                 self._marked[write] = time.time()
                 self.cluster.mark_failed(**write.instance)
@@ -116,7 +118,7 @@ class Writes:
             jobs[KEY.search(json.dumps(job["configuration"]))[0]].append(record)
             if error and PLANTED in error["message"]:
                 self.stage.count("failed job")
-        for dag_id in (*WRITE_DAGS, DOOMED):
+        for dag_id in DAGS:
             for row in self.sandbox.query(f"SELECT name, n FROM lake.{dag_id}s"):
                 rows[row["name"]].append(row["n"])
         results = {key(x.dag_id, x.task_id, x.run_id): x.value for x in self.cluster.xcoms(key="return_value")}

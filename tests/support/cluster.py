@@ -38,8 +38,15 @@ COMMANDS = {
     "scheduler": ["scheduler", "--skip-serve-logs"],
     "triggerer": ["triggerer", "--skip-serve-logs"],
 }
+_TASK_RUNNER = (
+    ("airflow.sdk.execution_time.supervisor", "airflow.sdk.execution_time.task_runner")
+    if AIRFLOW_3
+    else ("airflow.cli.commands.task_command", "airflow.decorators", "airflow.task.task_runner.standard_task_runner")
+)
 # For `preload`: what a task of this provider imports.
 TASK_IMPORTS = (
+    *_TASK_RUNNER,
+    "jinja2.ext",
     "airflow.providers.google.common.hooks.base_google",
     "google.cloud.bigquery",
     "google.cloud.storage",

@@ -14,7 +14,7 @@ def preload(name):
     """`package.*` stands for a package and the modules in it."""
     module = importlib.import_module(name.removesuffix(".*"))
     if name.endswith(".*"):
-        for entry in pkgutil.iter_modules(module.__path__, f"{module.__name__}."):
+        for entry in pkgutil.walk_packages(module.__path__, f"{module.__name__}."):
             importlib.import_module(entry.name)
 
 
@@ -25,7 +25,8 @@ if __name__ == "__main__":
         gc.disable()
         for name in names:
             preload(name)
-        # Or each fork's first collection would copy all those pages.
+        # Or each fork would spend much of its time collecting, and copy all those pages.
         gc.freeze()
+        gc.set_threshold(100_000)
         gc.enable()
     main()

@@ -7,7 +7,7 @@ from airflow.providers.common.compat.sdk import DAG
 
 from airflow_iceberg_provider.operators import BigQueryIcebergDMLOperator, BigQueryIcebergLoadParquetOperator
 from tests.chaos import mutations
-from tests.chaos.plan import DOOMED, TASKS, WRITE_DAGS, key
+from tests.chaos.plan import DAGS, DOOMED, LONG, key
 
 mutations.apply(os.environ.get("CHAOS_WITHOUT"))
 
@@ -54,8 +54,9 @@ def stock(dag_id, task_id, write, **arguments):
 
 
 add_task = stock if os.environ.get("CHAOS_STOCK") else ours
-for dag_id in (*WRITE_DAGS, DOOMED):
+for dag_id, task_ids in DAGS.items():
     retries = {"retries": 1 if dag_id == DOOMED else 6, "retry_delay": timedelta(seconds=1)}
-    with DAG(dag_id, schedule=None, max_active_runs=4, default_args=retries):
-        for task_id in TASKS[:2] if dag_id == DOOMED else TASKS:
+    priority = {"priority_weight": 100 if dag_id == LONG else 1}
+    with DAG(dag_id, schedule=None, max_active_runs=4, default_args=retries | priority):
+        for task_id in task_ids:
             add_task(dag_id, task_id, key(dag_id, task_id, "{{ run_id }}"), deferrable="deferred" in task_id)
