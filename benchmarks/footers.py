@@ -53,7 +53,7 @@ def check(environment):
 
     cloud = Cloud(AnonymousCredentials(), "local")
     cloud.storage  # noqa: B018 (imports the client)
-    imported, began = peak_megabytes(), time.monotonic()
+    imported, began, cpu = peak_megabytes(), time.monotonic(), time.process_time()
     request = LoadRequest.parse("gs://raw/files/")
     read = footers.read_footers(cloud, sources.list_files(cloud, request.sources)[0])
     schema = inference.infer_schema(inference.file_columns(read).values())
@@ -61,6 +61,7 @@ def check(environment):
     return {
         "files": len(work.configuration["load"]["sourceUris"]),
         "seconds": round(time.monotonic() - began, 1),
+        "cpu_seconds": round(time.process_time() - cpu, 1),
         "megabytes_above_imports": round(peak_megabytes() - imported),
     }
 

@@ -101,13 +101,14 @@ def test_each_unreadable_file_is_named(either):
         "tiny": (b"PAR1", "its footer is damaged"),
         "brotli": (parquet({"id": [1]}, compression="brotli"), "BigQuery cannot read 'id'"),
         "dot": (parquet({"a.b": [1]}), "BigQuery cannot read the column 'a.b'"),
+        "pandas": (parquet(pa.table({"id": [1]}, metadata={"pandas": "[]"})), "its pandas metadata"),
         "twice": (parquet({"id": [1], "ID": [1]}), "it has two columns named 'ID'"),
     }
     either.create("id INT64")
     either.put(good)
     for name, (content, _) in bad.items():
         either.put(content, name)
-    with pytest.raises(Refused, match="9 of 10 files") as refusal:
+    with pytest.raises(Refused, match="10 of 11 files") as refusal:
         either.load()
     assert [name for name, (_, words) in bad.items() if f"in/{name}: {words}" not in str(refusal.value)] == []
 

@@ -35,7 +35,6 @@ EXACT = [
     ("é", pa.dictionary(pa.int8(), pa.string()), "STRING", "é"),
     ("é", pa.large_string(), "BYTES", "é".encode()),
     ("é".encode(), pa.binary(), "STRING", "é"),
-    (ID.bytes, pa.uuid(), "STRING", str(ID)),
     (ID.bytes, pa.uuid(), "BYTES", ID.bytes),
     (DAY, pa.date32(), "DATETIME", MIDNIGHT),
     (DAY, pa.date32(), "TIMESTAMP", MIDNIGHT.replace(tzinfo=UTC)),

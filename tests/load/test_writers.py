@@ -86,6 +86,15 @@ def test_a_file_of_duckdb(either, cloud, tmp_path):
     check_round_trip(either, cloud, (tmp_path / "a.parquet").read_bytes())
 
 
+def test_a_uuid_becomes_its_usual_text_in_a_string_column(either, tmp_path):
+    token = str(uuid.UUID(int=2**127 + 3**70))
+    duckdb.connect().execute(f"COPY (SELECT unnest([NULL, '{token}'])::UUID AS token) TO '{tmp_path}/a.parquet'")
+    either.create("token STRING")
+    either.put((tmp_path / "a.parquet").read_bytes())
+    either.load()
+    assert either.rows() == [(None,), (token,)]
+
+
 def test_a_filtered_pandas_frame_loads_without_its_row_numbers(either, cloud):
     frame = pd.DataFrame(
         {

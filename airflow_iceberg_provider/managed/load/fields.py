@@ -69,7 +69,11 @@ def walk_fields(fields: Iterable[Field]) -> Iterator[Field]:
 def read_fields(metadata: Any) -> tuple[Field, ...]:
     """Raises ``ValueError`` for columns that BigQuery cannot read."""
     fields = _Reader(metadata).members(metadata.schema.to_arrow_schema(), 0, False)
-    return fields + tuple(field for field in _ranges(metadata) if field.key not in {other.key for other in fields})
+    try:
+        ranges = list(_ranges(metadata))
+    except (ValueError, KeyError, TypeError, AttributeError):
+        raise ValueError("its pandas metadata, which may describe an index, is damaged") from None
+    return fields + tuple(field for field in ranges if field.key not in {other.key for other in fields})
 
 
 def _ranges(metadata: Any) -> Iterator[Field]:
