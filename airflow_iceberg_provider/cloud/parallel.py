@@ -21,5 +21,9 @@ def in_parallel(work: Callable[[Item], Outcome], items: Iterable[Item], limit: i
         # The context carries the task's log routing into each thread.
         futures = [pool.submit(contextvars.copy_context().run, work, item) for item in items]
         return [future.result() for future in futures]
+    except Exception:
+        # Nothing may still be at work when the caller acts on the error. A signal or a timeout does not wait.
+        pool.shutdown(cancel_futures=True)
+        raise
     finally:
         pool.shutdown(wait=False, cancel_futures=True)

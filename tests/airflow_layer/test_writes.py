@@ -3,9 +3,13 @@
 import asyncio
 import importlib
 import json
+import signal
+import threading
+from contextlib import suppress
 from datetime import UTC, datetime, timedelta
 
 import pytest
+from airflow.providers.common.compat.sdk import AirflowTaskTimeout
 
 from airflow_iceberg_provider import operators
 from airflow_iceberg_provider.cloud import calls
@@ -121,9 +125,12 @@ def test_default_args_and_mapping_work_on_every_managed_operator(sandbox, new_da
 
 def test_an_execution_timeout_cancels_the_job(sandbox, run_task, rows):
     sandbox.job_seconds = 60
-    BigQueryIcebergHook().cloud.bigquery  # noqa: B018 (the imports would use up the time)
-    task = run_task(DML, check=False, sql=INSERT, execution_timeout=timedelta(seconds=3))
-    assert task.state == "failed"
+    # Airflow's timeout is an alarm. This rings it at the first poll, however slow the machine.
+    main = threading.main_thread().ident
+    sandbox.inject("jobs.get", skip=1, call=lambda: signal.pthread_kill(main, signal.SIGALRM))
+    # On Airflow 2, dag.test() lets the timeout escape.
+    with suppress(AirflowTaskTimeout):
+        assert run_task(DML, check=False, sql=INSERT, execution_timeout=timedelta(hours=1)).state == "failed"
     assert "jobs.cancel" in [request.operation for request in sandbox.requests]
 
 
