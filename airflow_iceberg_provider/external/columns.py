@@ -125,6 +125,7 @@ def _carried(before: Column, field: Field, members: Schema) -> Column:
         fields=members,
         description=before.description,
         policy_tags=before.policy_tags,
+        other_settings=before.other_settings,
         parameters=before.parameters and (field.parameters or (before.parameters if before.type == field.type else ())),
     )
 

@@ -37,6 +37,13 @@ def replaced(file: MetadataFile, pointer: Pointer, uuid: str | None) -> Refused:
     )
 
 
+def is_rival(file: MetadataFile, pointer: Pointer) -> bool:
+    """Whether the two were written by writers that raced for one version."""
+    version = Version.of(file.uri)
+    beside = file.uri != pointer.uri and dirname(file.uri) == dirname(pointer.uri)
+    return beside and version is not None and version == pointer.version and not is_other_table(file, pointer.uuid)
+
+
 def is_step_back(file: MetadataFile, pointer: Pointer, published: MetadataFile | None) -> bool:
     """Whether ``file`` is older than the pointer's. ``published`` is the pointer's file, if it can still be read."""
     if file.uri == pointer.uri:
@@ -49,8 +56,7 @@ def is_step_back(file: MetadataFile, pointer: Pointer, published: MetadataFile |
     if not is_other_table(file, uuid):
         version, current = Version.of(file.uri), pointer.version
         if version and current and version.scheme is current.scheme:
-            rivals = version.number == current.number and basename(file.uri) != basename(pointer.uri)
-            return version.number < current.number or (rivals and bool(pointer.confirmed))
+            return version.precedes(current) or (is_rival(file, pointer) and bool(pointer.confirmed))
         if file.metadata and basename(pointer.uri) in file.metadata.log:
             return False
         if before and basename(file.uri) in before.log:

@@ -47,6 +47,12 @@ def patch(cloud: Cloud, table: Table, uri: str, plan: Plan, labels: Labels, sett
     # Whether a patch merges this object or replaces it, the connection stays. A schema is refused in it.
     configuration = {k: v for k, v in table.resource["externalDataConfiguration"].items() if k != "schema"}
     _require_connection_for_tags(table.id, configuration, plan)
+    masked = [path for path, column in walk(table.schema) if any("polic" in name for name in column.other_settings)]
+    if masked and (plan.send or plan.detect):
+        raise Refused(
+            f"Column {masked[0]} of {table.id} has a data policy of its own, which a new schema would take away. "
+            f"Give the table the schema of {uri} by hand, or attach the policy through a policy tag."
+        )
     count = len(table.labels.keys() | {key for key, value in labels.items() if value})
     if count > MAX_LABELS:
         raise Refused(f"A refresh would give {table.id} {count} labels, and BigQuery allows {MAX_LABELS}. Remove some.")

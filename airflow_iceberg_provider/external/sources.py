@@ -10,8 +10,9 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TYPE_CHECKING
 
+from airflow_iceberg_provider.external.choice import Tie
 from airflow_iceberg_provider.external.files import published_file, read_file
-from airflow_iceberg_provider.external.finding import Finding, is_other_table, is_step_back, replaced
+from airflow_iceberg_provider.external.finding import Finding, is_other_table, is_rival, is_step_back, replaced
 from airflow_iceberg_provider.external.folder import Folder
 from airflow_iceberg_provider.external.patience import Patience
 from airflow_iceberg_provider.external.pointer import MetadataFile, Pointer
@@ -140,7 +141,14 @@ class FileSource(Source):
         if pointer and pointer.is_at(file.uri, file.generation, file.created):
             return Finding()
         finding = Finding(file, file.created)
-        return finding if self.options.allow_rollback else self._unless_older(finding, pointer)
+        if pointer is None or self.options.allow_rollback:
+            return finding
+        if is_rival(file, pointer) and not pointer.confirmed and published_file(self.cloud, pointer):
+            raise Tie(
+                f"{file.uri} has the same version as {pointer.uri}, and only one of them was committed. "
+                "If it was the first, set allow_rollback=True."
+            )
+        return self._unless_older(finding, pointer)
 
 
 class BigQuerySource(Source):

@@ -11,13 +11,14 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
+from airflow_iceberg_provider.hooks import BigQueryIcebergHook
+from airflow_iceberg_provider.model.errors import AccessDenied, IcebergError, InvalidArgument
 from airflow_iceberg_provider.triggers.base import off_loop
 
 if TYPE_CHECKING:
     from airflow_iceberg_provider.cloud.pubsub import Subscription
     from airflow_iceberg_provider.external.standing import Standing
     from airflow_iceberg_provider.external.watch import Watch
-    from airflow_iceberg_provider.hooks import BigQueryIcebergHook
 
 log = logging.getLogger(__name__)
 
@@ -98,11 +99,14 @@ class Poller:
 
         try:
             self._watch = self._watch or self._hook.watch(**self._arguments)
-            return self._watch.look(names)
+            outcomes: Mapping[str, Standing | Exception] = self._watch.look(names)
         except Exception as error:
             # Airflow would start a watcher that raised again at once, for ever.
-            self._watch = None
-            return {"the source": error}
+            outcomes = {"the source": error}
+        if names is None and outcomes and all(map(_may_be_the_connection, outcomes.values())):
+            # Read the connections again next time: somebody may be mending them.
+            self._hook, self._watch = BigQueryIcebergHook(**self._hook.arguments), None
+        return outcomes
 
     async def _listen(self, watch: Watch, name: str) -> None:
         def pull() -> set[str]:
@@ -129,3 +133,8 @@ class Poller:
                 await asyncio.sleep(0.1)
         finally:
             thread.shutdown(wait=False)
+
+
+def _may_be_the_connection(outcome: Standing | Exception) -> bool:
+    unforeseen = isinstance(outcome, Exception) and not isinstance(outcome, IcebergError)
+    return unforeseen or isinstance(outcome, AccessDenied | InvalidArgument)

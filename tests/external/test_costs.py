@@ -1,0 +1,59 @@
+"""What a poll and a refresh cost does not grow with the table's history."""
+
+import os
+import time
+import uuid
+
+import pytest
+
+from airflow_iceberg_provider.external.windows import REACH, windows_around
+from airflow_iceberg_provider.model.filenames import Version
+from airflow_iceberg_provider.sandbox.pages import compile_glob
+from tests.external.writers import FOLDER, NAMES
+
+
+def with_history(sandbox, writer, scheme, objects):
+    """A third of the objects are metadata files. The old ones are links to one empty file, which is quick."""
+    versions, path = objects // 3, sandbox.path(f"{FOLDER}/metadata/")
+    path.mkdir(parents=True)
+    for version in range(1, versions):
+        if version % 5000 == 1:
+            empty = path / f"snap-{version}.avro"
+            empty.touch()
+            os.utime(empty, (time.time() - 7200,) * 2)
+        for name in (NAMES[scheme](version), f"{uuid.uuid4()}-m0.avro", f"snap-{version}-1-{uuid.uuid4()}.avro"):
+            os.link(empty, f"{path}/{name}")
+    table = writer(scheme, version=versions - 1)
+    table.commit()
+    return table
+
+
+@pytest.mark.parametrize("objects", [100, 3000, pytest.param(100_000, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("scheme", NAMES)
+def test_polls_and_refreshes_cost_the_same_at_any_size(sandbox, writer, refresh, look, waits, scheme, objects):
+    table = with_history(sandbox, writer, scheme, objects)
+    assert refresh()["metadata_uri"] == table.log[-1]
+
+    sandbox.requests.clear()
+    assert not look().behind
+    storage = [request for request in sandbox.requests if request.operation.startswith("objects.")]
+    assert 1 <= len(storage) <= 3
+    assert sum(request.response_bytes for request in storage) <= 10_000
+    if objects > 1000:
+        assert all({"startOffset", "endOffset"} <= request.query.keys() for request in storage)
+
+    uri = table.commit(age=0)
+    sandbox.requests.clear()
+    assert refresh()["metadata_uri"] == uri
+    assert len(sandbox.requests) <= 10
+
+
+@pytest.mark.parametrize("scheme", NAMES)
+def test_the_windows_hold_every_successor_within_reach(scheme):
+    for number in (1, 9, 99, 299, 300, 999, 8999, 9000, 9999, 33_334, 98_999, 99_000, 99_999, 100_000, 999_999):
+        windows = [(w, compile_glob(w.glob)) for w in windows_around(Version.of(NAMES[scheme](number)))]
+        assert len(windows) <= 3
+        for step in (0, 1, 2, 10, 91, REACH - 1, REACH):
+            name = NAMES[scheme](number + step)
+            assert any((w.start or "") <= name < (w.end or "~") and glob.fullmatch(f"t/{name}") for w, glob in windows)
+        assert all(len(window.glob) < 1024 for window, _ in windows)

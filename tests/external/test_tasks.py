@@ -1,0 +1,145 @@
+"""The sensor, the refresh operators and their example DAGs, through Airflow."""
+
+import importlib
+from datetime import UTC, datetime, timedelta
+
+import pyarrow as pa
+import pytest
+from airflow.providers.common.compat.sdk import DAG, AirflowSensorTimeout, AirflowSkipException
+
+from airflow_iceberg_provider import compat
+from airflow_iceberg_provider.operators import (
+    BigQueryIcebergRefreshDatasetOperator,
+    BigQueryIcebergRefreshTableOperator,
+)
+from airflow_iceberg_provider.sensors import BigQueryIcebergMetadataSensor as Sensor
+from airflow_iceberg_provider.testing.dags import run_dag
+from tests.external.writers import FOLDER
+
+EVENTS = {"source": FOLDER, "external_table": "lake.events"}
+MODES = {"poke": {}, "deferred": {"deferrable": True}, "reschedule": {"mode": "reschedule"}}
+
+
+def test_the_sensor_gives_one_result_in_every_mode(sandbox, writer, refresh, new_dag):
+    with new_dag({"poke_interval": 0.05}) as dag:
+        tables = {}
+        for name, mode in MODES.items():
+            tables[name] = table = writer("hadoop", folder=f"gs://lake/{name}")
+            table.commit()
+            refresh(table.folder, external_table=f"lake.{name}")
+            Sensor(task_id=name, source=table.folder, external_table=f"lake.{name}", **mode)
+            # dag.test() does not come back to a rescheduled task.
+            sandbox.inject("tables.get", match=f"tables/{name}", skip=0 if "mode" in mode else 2, call=table.commit)
+    tasks = run_dag(dag)
+    for name, table in tables.items():
+        assert {key: value for key, value in tasks[name].value.items() if value} == {
+            "table": f"local.lake.{name}",
+            "metadata_uri": table.log[1],
+            "previous_metadata_uri": table.log[0],
+            "snapshot_id": str(9 * 10**18 - 1),
+            "changed": True,
+            "confirmed": True,
+        }
+
+
+@pytest.mark.parametrize("soft_fail", [False, True])
+def test_a_timeout_or_an_error_ends_the_same_in_every_mode(sandbox, writer, new_dag, soft_fail):
+    sandbox.inject("tables.get", match="tables/down", times=None)
+    sandbox.query("CREATE TABLE lake.plain (id INT64)")
+    with new_dag({"poke_interval": 0.05, "soft_fail": soft_fail, "retries": 1, "source": FOLDER}) as dag:
+        for name, mode in MODES.items():
+            Sensor(task_id=f"{name}_down", external_table="lake.down", timeout=0 if "mode" in mode else 0.5, **mode)
+        Sensor(task_id="plain", external_table="lake.plain", deferrable=True)
+    tasks = run_dag(dag, check=False)
+    assert {(task.state, task.tries) for task in tasks.values()} == {("skipped" if soft_fail else "failed", 1)}
+
+
+@pytest.mark.parametrize(("soft_fail", "error"), [(False, AirflowSensorTimeout), (True, AirflowSkipException)])
+def test_airflows_own_deferral_timeout_is_the_sensors(soft_fail, error):
+    sensor = Sensor(task_id="task", soft_fail=soft_fail, **EVENTS)
+    with pytest.raises(error):
+        sensor.resume_execution("__fail__", {"error": "Trigger timeout"}, {})
+
+
+def test_after_waits_for_a_later_file_only(sandbox, writer, look):
+    table = writer("hadoop")
+    first, second = table.commit(), table.commit()
+    behind = lambda after: look(external_table=None, after=after).behind  # noqa: E731
+    assert [behind(after) for after in (None, "None", first, second)] == [True, True, True, False]
+    sandbox.delete(second)
+    assert not behind(second)
+
+
+def test_a_retry_does_not_wait_for_the_change_that_it_has_made(writer, run_task):
+    uri = writer().commit()
+
+    def die_once(context, *_):
+        assert context["ti"].try_number > 1
+
+    task = run_task(Sensor, refresh=True, timeout=0, retries=1, post_execute=die_once, **EVENTS)
+    assert (task.tries, task.value["changed"], task.value["metadata_uri"]) == (2, True, uri)
+
+
+def test_a_datasets_sensor_goes_ahead_past_a_bad_table(writer, new_dag, external):
+    good = writer(folder="gs://lake/w/good").commit()
+    writer(folder="gs://lake/w/bad").commit(content=b"{")
+    with new_dag({"source": "gs://lake/w", "external_dataset": "lake"}) as dag:
+        again = Sensor(task_id="again", trigger_rule="all_done")
+        Sensor(task_id="sense") >> BigQueryIcebergRefreshDatasetOperator(task_id="refresh") >> again
+    tasks = run_dag(dag, check=False)
+    assert tasks["sense"].value["changed_tables"] == {"local.lake": ["good"]}
+    assert external.named("lake.good").uri == good
+    assert all("bad: gs://lake/w/bad" in tasks[name].errors[0] for name in ("refresh", "again"))
+
+
+def test_mapped_refreshes_render_their_arguments_and_skip_when_unchanged(writer, refresh, new_dag):
+    uri = writer().commit()
+    refresh()
+    with new_dag({"skip_if_unchanged": True}, params={"uri": uri}) as dag:
+        BigQueryIcebergRefreshTableOperator.partial(task_id="refresh", source="{{ params.uri }}").expand(
+            external_table=["lake.events", "lake.copy"]
+        )
+        Sensor.partial(task_id="sense", source=uri, timeout=0).expand(external_table=["lake.other"])
+    tasks = run_dag(dag)
+    assert (tasks["refresh[0]"].state, tasks["refresh[1]"].value["metadata_uri"]) == ("skipped", uri)
+    assert tasks["sense[0]"].value["metadata_uri"] == uri
+
+
+def test_a_continuous_dag_pauses_after_a_failed_run(sandbox, writer):
+    writer().commit(content=b"{")
+    start = datetime.now(UTC) - timedelta(days=1)
+    with DAG("spinning", schedule="@continuous", start_date=start, max_active_runs=1) as dag:
+        Sensor(task_id="follow", refresh=True, deferrable=True, poke_interval=1.5, timeout=4, **EVENTS)
+    dated = "logical_date" if compat.AIRFLOW_3 else "execution_date"
+    assert run_dag(dag, check=False, **{dated: start + timedelta(hours=1)})["follow"].state == "failed"
+    sandbox.requests.clear()
+    assert "not readable JSON" in run_dag(dag, check=False, **{dated: start + timedelta(hours=2)})["follow"].errors[0]
+    # One look by the task, at least one by the trigger, and one by the resumed task.
+    assert len([r for r in sandbox.requests if r.operation == "tables.get"]) >= 3
+
+
+class TestExamples:
+    @pytest.fixture
+    def table(self, sandbox, waits):
+        catalog = sandbox.catalog()
+        catalog.create_namespace("web")
+        table = catalog.create_table("web.events", pa.schema([("id", pa.int64())]))
+        table.append(pa.table({"id": [1]}))
+        return table
+
+    @pytest.mark.parametrize(
+        ("example", "name"), [("watch_asset", "events"), ("watch_continuous", "events"), ("warehouse", "web_events")]
+    )
+    def test_bigquery_reads_the_committed_rows(self, sandbox, table, example, name):
+        module = importlib.import_module(f"example_dags.{example}")
+        if example == "watch_asset" and not compat.AIRFLOW_3:
+            assert not hasattr(module, "dag")
+            return
+        run_dag(module.dag)
+        assert sandbox.query(f"SELECT id FROM lake.{name}") == [{"id": 1}]
+
+    def test_a_metastore_table_is_published(self, sandbox, table, external):
+        options = {"parameters": {"table_type": "ICEBERG", "metadata_location": table.metadata_location}}
+        external.cloud.bigquery.insert_table(external.named("lake.clicks").id, {"externalCatalogTableOptions": options})
+        run_dag(importlib.import_module("example_dags.spark_metastore").dag)
+        assert sandbox.query("SELECT id FROM lake.clicks_published") == [{"id": 1}]

@@ -1,0 +1,228 @@
+"""Watchers: when they fire, and when they must not."""
+
+import asyncio
+import json
+import time
+from contextlib import asynccontextmanager, suppress
+
+import pytest
+
+from airflow_iceberg_provider import triggers
+from airflow_iceberg_provider.external import alarms
+from airflow_iceberg_provider.external.alarms import Hold, Need, ring
+from airflow_iceberg_provider.external.finding import Finding
+from airflow_iceberg_provider.external.standing import Standing
+from airflow_iceberg_provider.model.errors import InvalidArgument
+from airflow_iceberg_provider.triggers import BigQueryIcebergMetadataTrigger
+from tests.external.writers import FOLDER
+
+
+class Watcher:
+    """A trigger as the triggerer runs it: rebuilt from its stored form."""
+
+    def __init__(self, sandbox, options):
+        path, stored = BigQueryIcebergMetadataTrigger(**options).serialize()
+        self.trigger = getattr(triggers, path.removeprefix(f"{triggers.__name__}."))(**json.loads(json.dumps(stored)))
+        self.sandbox, self.events = sandbox, asyncio.Queue()
+
+    async def run(self):
+        async for event in self.trigger.run():
+            self.events.put_nowait(event.payload["tables"])
+
+    async def event(self):
+        return await asyncio.wait_for(self.events.get(), 60)
+
+    async def requests(self, operation, count):
+        """Wait for so many more."""
+        start = len(self.sandbox.requests)
+        async with asyncio.timeout(60):
+            while sum(request.operation == operation for request in self.sandbox.requests[start:]) < count:
+                await asyncio.sleep(0.01)
+
+    async def stays_quiet(self, requests=4):
+        await self.requests("tables.get", requests)
+        assert self.events.empty()
+
+
+@pytest.fixture
+def watching(sandbox):
+    @asynccontextmanager
+    async def start(**options):
+        watcher = Watcher(sandbox, {"source": FOLDER, "external_table": "lake.events", "poke_interval": 0, **options})
+        task = asyncio.create_task(watcher.run())
+        yield watcher
+        assert not task.done()
+        task.cancel()
+        with suppress(asyncio.CancelledError):
+            await task
+
+    return start
+
+
+def scenario(body):
+    asyncio.run(body())
+
+
+def test_it_fires_once_for_news_and_never_while_nothing_changes(writer, refresh, watching):
+    table = writer()
+
+    @scenario
+    async def _():
+        async with watching() as watcher:
+            await watcher.stays_quiet()
+            for _ in range(2):
+                table.commit()
+                assert await watcher.event() == ["local.lake.events"]
+                # The refresh has not run, so a further commit is no reason for a further task.
+                table.commit()
+                await watcher.stays_quiet()
+                refresh()
+                await watcher.stays_quiet()
+        async with watching() as restarted:
+            await restarted.stays_quiet()
+
+
+def test_it_fires_again_until_the_table_has_moved(monkeypatch, writer, watching):
+    monkeypatch.setattr(alarms, "FIRST_REPEAT", 0.05)
+    writer().commit()
+
+    @scenario
+    async def _():
+        async with watching(poke_interval=3600) as watcher:
+            assert [await watcher.event() for _ in range(3)] == [["local.lake.events"]] * 3
+
+
+def test_it_fires_when_a_young_file_has_settled_without_waiting_for_a_poll(writer, watching):
+    writer().commit(age=0)
+
+    @scenario
+    async def _():
+        async with watching(poke_interval=3600, settle_time=0.5) as watcher:
+            assert await watcher.event()
+
+
+def test_a_transport_error_is_no_event_but_a_lasting_denial_is(monkeypatch, sandbox, watching):
+    monkeypatch.setattr(alarms, "FIRST_REPEAT", 0.05)
+    sandbox.inject("tables.get", times=None)
+
+    @scenario
+    async def _():
+        async with watching() as watcher:
+            await watcher.stays_quiet(40)
+            sandbox.reset_faults()
+            sandbox.inject("objects.list", 403, times=None)
+            assert await watcher.event()
+
+
+@pytest.mark.parametrize("options", [{}, {"gcp_conn_id": "absent"}], ids=["tie", "no connection"])
+def test_what_needs_a_person_starts_a_task(monkeypatch, writer, watching, options):
+    monkeypatch.setattr(alarms, "FIRST_REPEAT", 0.05)
+    table = writer()
+    table.write(), table.write()
+
+    @scenario
+    async def _():
+        async with watching(**options) as watcher:
+            assert await watcher.event()
+
+
+def test_a_notification_wakes_the_trigger_for_that_table_alone(sandbox, writer, watching, refresh):
+    subscription = sandbox.create_subscription("commits", "lake")
+    tables = {name: writer("hadoop", folder=f"gs://lake/w/{name}") for name in "ab"}
+    for name, table in tables.items():
+        table.commit()
+        refresh(table.folder, external_table=f"lake.{name}")
+    sandbox.publish(subscription, {"from": "elsewhere"})
+    options = {"source": "gs://lake/w", "external_table": None, "external_dataset": "lake", "poke_interval": 3600}
+
+    @scenario
+    async def _():
+        async with watching(subscription="commits", **options) as watcher:
+            await watcher.requests("subscriptions.acknowledge", 1)
+            sandbox.requests.clear()
+            writer("hadoop", folder="gs://lake/w/ns/new").commit()
+            assert await watcher.event() == ["ns_new"]
+            tables["b"].commit()
+            assert await watcher.event() == ["b"]
+            assert "tables.list" not in [request.operation for request in sandbox.requests]
+            assert sandbox.unacknowledged(subscription) == 0
+
+
+def test_polling_goes_on_without_its_subscription(writer, watching):
+    @scenario
+    async def _():
+        async with watching(subscription="absent") as watcher:
+            await watcher.requests("subscriptions.pull", 1)
+            await watcher.stays_quiet()
+            writer().commit()
+            assert await watcher.event()
+
+
+def test_every_request_has_the_connections_identity_even_after_it_changes(monkeypatch, sandbox, writer, watching):
+    def connect(email):
+        extra = {"keyfile_dict": sandbox.service_account_key(email)}
+        monkeypatch.setenv("AIRFLOW_CONN_OTHER", json.dumps({"conn_type": "google_cloud_platform", "extra": extra}))
+
+    connect("old@local.iam.gserviceaccount.com")
+    sandbox.inject("tables.get", 403, match=lambda request: request.identity.startswith("old@"), times=None)
+    writer().commit()
+
+    @scenario
+    async def _():
+        async with watching(gcp_conn_id="other") as watcher:
+            await watcher.stays_quiet(2)
+            connect("new@local.iam.gserviceaccount.com")
+            assert await watcher.event()
+
+    assert {r.identity[:4] for r in sandbox.requests if r.operation.startswith("objects.")} == {"new@"}
+
+
+def test_the_stored_arguments_keep_their_form():
+    connection = {"gcp_conn_id": "g", "impersonation_chain": ["a", "b"], "project_id": "p", "location": "EU"}
+    trigger = BigQueryIcebergMetadataTrigger(source="s", external_dataset="d", include=("x",), **connection)
+    assert trigger.serialize() == (
+        "airflow_iceberg_provider.triggers.BigQueryIcebergMetadataTrigger",
+        {"source": "s", "external_table": None, "external_dataset": "d", "include": ["x"], "exclude": None}
+        | {"max_concurrency": 32, "catalog_conn_id": None, "settle_time": 10, "on_replaced": "fail"}
+        | {"poke_interval": 30, "subscription": None, **connection},
+    )
+    with pytest.raises(InvalidArgument, match="either"):
+        BigQueryIcebergMetadataTrigger(source="s")
+
+
+def firing_times(needs, seconds):
+    state, times = {}, []
+    for now in range(seconds):
+        state, due = ring(state, needs(now), now)
+        times += [now] * bool(due)
+    return times
+
+
+def test_repeats_grow_to_a_quarter_of_an_hour():
+    assert firing_times(lambda _: {"t": Need("v1")}, 3000) == [0, 30, 90, 210, 450, 930, 1830, 2730]
+
+
+def test_a_table_that_moves_is_never_held_back_by_one_that_fails():
+    times = firing_times(lambda now: {"bad": Need("Tie"), "busy": Need(str(now // 7))}, 70)
+    assert times == list(range(0, 70, 7))
+
+
+def test_a_brief_denial_never_fires():
+    assert firing_times(lambda now: {"t": Need("AccessDenied", doubtful=True) if now < 20 else None}, 100) == []
+
+
+def test_many_failing_tables_share_their_repeats():
+    times = firing_times(lambda now: {str(n): Need("v1") for n in range(30) if now >= 37 * n}, 9000)
+    assert len([time for time in times if time > 4500]) <= 11
+
+
+def test_a_continuous_dag_that_keeps_failing_slows_down_but_never_stops():
+    behind, started, ended, lengths = Standing(None, None, None, Finding(since=1)), 100, 102, []
+    for _ in range(12):
+        hold = Hold.after_run(started, ended, True, 30, 3600, many=True)
+        started, ended = ended, hold.until(behind) + 2
+        lengths.append(ended - started)
+    assert lengths[:3] == [32, 66, 134]
+    assert lengths[-1] == 902
+    news = Standing(None, None, None, Finding(since=time.time()))
+    assert hold.until(news) == started + 30

@@ -1,0 +1,109 @@
+"""One external table for each table under a prefix."""
+
+import json
+
+import pytest
+
+from airflow_iceberg_provider.external.refresh import RefreshOptions
+from airflow_iceberg_provider.external.status import dataset_status
+from airflow_iceberg_provider.external.warehouse import Warehouse
+from airflow_iceberg_provider.model.errors import IcebergError, InvalidArgument, NotFound
+from airflow_iceberg_provider.model.ids import DatasetId
+from airflow_iceberg_provider.model.jobs import Attempt
+
+WAREHOUSE = "gs://lake/warehouse"
+
+
+@pytest.fixture
+def add(writer):
+    def make(path, scheme="catalog"):
+        table = writer(scheme, folder=f"{WAREHOUSE}/{path}")
+        table.commit()
+        return table
+
+    return make
+
+
+@pytest.fixture
+def watch(hook):
+    return lambda **options: hook.watch(**{"source": WAREHOUSE, "external_dataset": "lake", **options})
+
+
+def refresh_all(watch):
+    return watch.refresh(RefreshOptions("us.lake"), Attempt.unique("test"))
+
+
+def changed(result):
+    return sorted(json.loads(json.dumps(result.to_json()))["changed_tables"].get("local.lake", []))
+
+
+def test_tables_are_found_and_named_without_listing_their_data(sandbox, add, watch):
+    for path in ("orders", "sales.db/orders", f"a/b/clicks-{'0f' * 16}", "web/my table", "web/metadata"):
+        add(path)
+        sandbox.put(f"{WAREHOUSE}/{path}/data/part.parquet", "x")
+    for stray in ("raw/day=1/part.parquet", "raw/metadata/notes.txt", "new/metadata/v0.metadata.json", "README"):
+        sandbox.put(f"{WAREHOUSE}/{stray}", "x")
+    result = refresh_all(watch())
+    assert changed(result) == ["a_b_clicks", "orders", "sales_orders", "web_metadata", "web_my_table"]
+    assert not result.failures
+    assert not any(b"part.parquet" in request.reply for request in sandbox.requests)
+
+
+def test_new_tables_appear_and_none_is_dropped(sandbox, add, watch, external):
+    gone, busy = add("gone"), add("busy")
+    refresh_all(watch())
+    sandbox.delete(gone.log[0])
+    busy.commit(), add("new")
+    assert changed(refresh_all(watch())) == ["busy", "new"]
+    assert external.named("lake.gone").uri == gone.log[0]
+    assert not refresh_all(watch()).changed
+
+
+def test_patterns_choose_by_name_or_path(add, watch):
+    for path in ("sales/a", "sales/b_tmp", "web/a", "web/b"):
+        add(path)
+    assert changed(refresh_all(watch(include=["SALES_*", "web/b"], exclude="*_tmp"))) == ["sales_a", "web_b"]
+
+
+def test_bad_tables_fail_by_name_and_hold_up_no_other(sandbox, add, watch, refresh, writer):
+    add("good"), add("a/b"), add("a_b"), add("taken"), add("denied")
+    add("damaged").commit(content=b"{")
+    writer("export").commit()
+    refresh(external_table="lake.taken")
+    sandbox.inject("objects.list", 403, match="denied", times=None)
+    result = refresh_all(watch())
+    assert changed(result) == ["good"]
+    assert sorted(result.failures) == ["a_b", "damaged", "denied", "taken"]
+    with pytest.raises(IcebergError, match=f"{WAREHOUSE}/a_b/ and {WAREHOUSE}/a/b/ would share"):
+        result.raise_failures()
+
+
+def test_a_wrong_prefix_or_dataset_is_one_clear_error(add, watch):
+    add("orders")
+    with pytest.raises(InvalidArgument, match="one table"):
+        refresh_all(watch(source=f"{WAREHOUSE}/orders"))
+    with pytest.raises(NotFound, match="missing"):
+        refresh_all(watch(external_dataset="missing"))
+    with pytest.raises(InvalidArgument, match="must be a folder"):
+        watch(source="bigquery://local/lake/orders")
+
+
+def test_an_idle_sweep_takes_one_request_for_a_table(sandbox, add, watch):
+    tables = [add(f"t{n}", ["catalog", "hadoop"][n % 2]) for n in range(20)]
+    refresh_all(watch())
+    sandbox.requests.clear()
+    assert [standing.behind for standing in watch().look().values()] == [False] * 20
+    assert len(sandbox.requests) <= 20 + 3
+    tables[3].commit(), add("new")
+    assert sorted(name for name, standing in watch().look().items() if standing.behind) == ["new", "t3"]
+
+
+def test_status_covers_tables_that_do_not_exist_yet(cloud, add, watch):
+    add("old")
+    refresh_all(watch())
+    add("new")
+    statuses = dataset_status(cloud, DatasetId("local", "lake"), Warehouse.parse(WAREHOUSE, None, None))
+    assert [(status.table, status.state) for status in statuses] == [
+        ("local.lake.new", "missing"),
+        ("local.lake.old", "current"),
+    ]
