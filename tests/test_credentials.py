@@ -15,7 +15,6 @@ from airflow_iceberg_provider.managed import runner
 from airflow_iceberg_provider.sensors import BigQueryIcebergMetadataSensor
 from airflow_iceberg_provider.testing.dags import run_dag
 from airflow_iceberg_provider.triggers import BigQueryIcebergJobTrigger, BigQueryIcebergMetadataTrigger
-from airflow_iceberg_provider.triggers.base import BigQueryIcebergBaseTrigger
 from tests.support.identities import DELEGATE, KEY_HOLDER, TARGET, add_connection, add_key_connection
 from tests.support.rest_catalog import RestCatalog
 
@@ -84,8 +83,8 @@ def first_event(caller, trigger):
 def test_a_dag_acts_as_its_identity_and_leaves_no_credential(monkeypatch, sandbox, new_dag, caller, events, capfd):
     monkeypatch.setattr(runner, "PATIENCE", 0)
     sandbox.job_seconds = 0.05
-    stored, serialize = [], BigQueryIcebergBaseTrigger.serialize
-    monkeypatch.setattr(BigQueryIcebergBaseTrigger, "serialize", lambda t: stored.append(serialize(t)) or stored[-1])
+    stored, run = [], BigQueryIcebergJobTrigger.run
+    monkeypatch.setattr(BigQueryIcebergJobTrigger, "run", lambda job: stored.append(job.serialize()) or run(job))
     with new_dag(caller.arguments) as dag:
         operators.BigQueryIcebergCreateTableOperator(
             task_id="create",

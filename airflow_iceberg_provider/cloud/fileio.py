@@ -82,7 +82,7 @@ def _is_gcs(location: str) -> bool:
 
 class _Vended(Credentials):
     def __init__(self, files: CloudFileIO) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self._files = files
         self._take(files.properties)
 

@@ -23,7 +23,7 @@ def aws(monkeypatch):
     server.stop()
 
 
-def test_a_glue_pointer_on_s3_reaches_bigquery_omni(sandbox, cloud, run_task, hook, connect, aws):
+def test_a_glue_pointer_on_s3_reaches_bigquery_omni(sandbox, run_task, hook, connect, aws):
     extra = {"region_name": "us-east-1", "glue.endpoint": aws, "s3.endpoint": aws}
     source = {"source": "db.events", "catalog_conn_id": connect("aws", login="AKIA", password="s3cr3t", extra=extra)}
     boto3.Session("AKIA", "s3cr3t", region_name="us-east-1").client("s3", endpoint_url=aws).create_bucket(Bucket="acme")
