@@ -26,7 +26,7 @@ class BigQueryIcebergJobOperator(BigQueryIcebergBaseOperator):
 
     :param deferrable: Free the worker when a job lasts more than a few seconds.
     :param poll_interval: The longest pause between two looks at a job, in seconds.
-    :param cancel_on_kill: Cancel the running job when the task is killed or times out.
+    :param cancel_on_kill: Cancel the running job on a kill or a timeout, unless another try has taken the task over.
     :param labels: Labels for each job.
     :param job_id_prefix: Set it where two deployments outside Composer share a project, a DAG id and a base URL.
     :param job_config: More REST job settings, such as ``{"query": {"maximumBytesBilled": "1000000000"}}``.
@@ -58,7 +58,8 @@ class BigQueryIcebergJobOperator(BigQueryIcebergBaseOperator):
         self.job_id_prefix = job_id_prefix
         self.job_config = job_config
         self._jobs: JobRunner | None = None
-        self._killed = False
+        self._running_in: Context | None = None
+        self._killed = self._cancels = False
 
     def run_steps(self, jobs: JobRunner) -> Result | DatasetResult:
         """The operator's work. It runs again from the top after a deferral, and finds its steps by their job ids."""
@@ -67,7 +68,8 @@ class BigQueryIcebergJobOperator(BigQueryIcebergBaseOperator):
     def execute(self, context: Context, event: Mapping[str, Any] | None = None) -> dict[str, Any]:
         from airflow_iceberg_provider.managed.runner import StillRunning
 
-        self._killed, self.console_urls = False, None
+        self._killed = self._cancels = False
+        self._running_in, self.console_urls = context, None
         with task_outcome():
             jobs = self._start(context, event)
             try:
@@ -76,7 +78,7 @@ class BigQueryIcebergJobOperator(BigQueryIcebergBaseOperator):
                 unfinished = running.jobs
             finally:
                 # Threads of a task that was interrupted must submit nothing more.
-                jobs.stop(cancel=self._killed and self.cancel_on_kill)
+                jobs.stop(cancel=self._cancels)
                 if self.console_urls is None:
                     self.link(context, jobs.latest)
 
@@ -104,9 +106,14 @@ class BigQueryIcebergJobOperator(BigQueryIcebergBaseOperator):
         return super().resume_execution(next_method, next_kwargs, context)
 
     def on_kill(self) -> None:
+        from airflow_iceberg_provider.operators.handover import is_handed_over
+
         self._killed = True
         if self._jobs:
-            self._jobs.stop(cancel=self.cancel_on_kill)
+            self._jobs.stop(cancel=False)
+        self._cancels = self.cancel_on_kill and not is_handed_over(self._running_in)
+        if self._jobs:
+            self._jobs.stop(cancel=self._cancels)
 
     def _start(self, context: Context, event: Mapping[str, Any] | None) -> JobRunner:
         from airflow_iceberg_provider.attempts import current_attempt
@@ -123,7 +130,7 @@ class BigQueryIcebergJobOperator(BigQueryIcebergBaseOperator):
             awaited=[JobRef(*job) for job in event["jobs"]] if event else (),
         )
         if self._killed:
-            self._jobs.stop(cancel=self.cancel_on_kill)
+            self._jobs.stop(cancel=self._cancels)
         return self._jobs
 
     def _time_left(self, context: Context) -> timedelta | None:

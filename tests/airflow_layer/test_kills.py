@@ -1,0 +1,67 @@
+"""Airflow kills a task in the same way whether a person stopped it or a new scheduler reset it."""
+
+import threading
+import uuid
+
+import pytest
+from airflow.models.taskinstance import TaskInstance
+from airflow.utils.session import create_session
+
+from airflow_iceberg_provider.compat import AIRFLOW_3
+from airflow_iceberg_provider.operators import BigQueryIcebergDMLOperator, handover
+
+LATER_TRY = {"try_number": 2, **({"id": uuid.UUID(int=1)} if AIRFLOW_3 else {})}
+
+
+def store(dag_id, values):
+    """Changes the task's row, and gives what it held."""
+    with create_session() as session:
+        row = session.query(TaskInstance).filter_by(dag_id=dag_id)
+        before = {name: getattr(row.one(), name) for name in values}
+        row.update(values, synchronize_session=False)
+    return before
+
+
+@pytest.fixture
+def kill_cancels(sandbox, run_task):
+    """Kills a task while its job runs and its row holds `values`. Gives whether the job was asked to stop."""
+    sandbox.query("CREATE TABLE lake.t (a INT64) WITH CONNECTION us.lake OPTIONS(storage_uri='gs://lake/t')")
+    sandbox.job_seconds = 60
+
+    def run(values):
+        tasks = []
+
+        def kill():
+            before = store(tasks[0].dag_id, values)
+            tasks[0].on_kill()
+            store(tasks[0].dag_id, before)
+
+        sandbox.inject("jobs.get", match=lambda _: sandbox.jobs(), call=kill)
+        remember = {"pre_execute": lambda context: tasks.append(context["ti"].task)}
+        task = run_task(BigQueryIcebergDMLOperator, check=False, sql="INSERT lake.t VALUES (1)", **remember)
+        assert "stopped" in task.errors[0]
+        return "jobs.cancel" in [request.operation for request in sandbox.requests]
+
+    return run
+
+
+@pytest.mark.parametrize("values", [{"state": None}, {"state": "up_for_retry"}, LATER_TRY], ids=str)
+def test_a_task_that_another_try_takes_over_leaves_its_job_running(kill_cancels, values):
+    assert not kill_cancels(values)
+
+
+@pytest.mark.parametrize("state", ["running", "failed", "restarting"])
+def test_a_task_that_is_terminated_marked_or_cleared_cancels_its_job(kill_cancels, state):
+    assert kill_cancels({"state": state})
+
+
+def test_a_job_is_left_running_when_airflow_does_not_answer(monkeypatch):
+    monkeypatch.setattr(handover, "ANSWER_SECONDS", 0)
+    answer = threading.Event()
+
+    class Silent(dict):
+        def __missing__(self, key):
+            answer.wait()
+
+    assert handover.is_handed_over(Silent())
+    answer.set()
