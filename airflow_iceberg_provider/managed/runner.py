@@ -16,6 +16,7 @@ from airflow_iceberg_provider.model.jobs import Attempt, Job, JobRef
 if TYPE_CHECKING:
     from airflow_iceberg_provider.cloud.session import Cloud
 
+# Give it a JobRef as text: Airflow 2 masks secrets in log arguments, and makes a named tuple a plain one.
 log = logging.getLogger(__name__)
 
 # How long a deferrable task waits on the worker: most DDL and exports end sooner than a second task start.
@@ -96,7 +97,7 @@ class JobRunner:
             elif move is Move.ADOPT:
                 job = jobs[int(last.labels[chain.ADOPTS])] if chain.ADOPTS in last.labels else last
                 by = "" if chain.order(job) == self.attempt.order else " in an earlier try, and is not run again"
-                log.info("Job %s succeeded%s.", job.ref, by)
+                log.info("Job %s succeeded%s.", str(job.ref), by)
                 return job
             else:
                 raise _error(move, last)
@@ -123,9 +124,9 @@ class JobRunner:
             return work
         if last.ref.id in self._seen_unfinished and last.labels.get(chain.WORK) == work.digest:
             # The choice goes into the chain, or the next retry would take that job for an old one, and write again.
-            log.info("Job %s did the same work before it could be cancelled. Taking its result.", last.ref)
+            log.info("Job %s did the same work before it could be cancelled. Taking its result.", str(last.ref))
             return Work.query("SELECT 1", {chain.ADOPTS: str(jobs.index(last))})
-        log.warning("THIS TASK WAS CLEARED: job %s already did this step, and the step now runs again.", last.ref)
+        log.warning("THIS TASK WAS CLEARED: job %s already did this step, and the step now runs again.", str(last.ref))
         return work
 
     def _submit(self, ref: JobRef, work: Work) -> Job:
@@ -133,7 +134,7 @@ class JobRunner:
         # Recorded first, so that a kill during the request cancels the job too.
         self._in_flight.add(ref)
         self.require_running()
-        log.info("Submitting job %s. %s", ref, work.configuration.get("query", {}).get("query", "")[:2000])
+        log.info("Submitting job %s. %s", str(ref), work.configuration.get("query", {}).get("query", "")[:2000])
         try:
             job = self.cloud.bigquery.insert_job(ref, self.options.configure(work) | {"labels": labels}, work.upload)
         except AlreadyExists:
@@ -168,7 +169,7 @@ class JobRunner:
         raise Unavailable(f"BigQuery took job {ref}, but does not show it. A retry will look for it again.")
 
     def _cancel(self, ref: JobRef) -> None:
-        log.info("Asking BigQuery to cancel job %s.", ref)
+        log.info("Asking BigQuery to cancel job %s.", str(ref))
         try:
             self.cloud.bigquery.cancel_job(ref)
         except IcebergError as error:

@@ -179,3 +179,13 @@ def test_job_config_adds_settings(sandbox, jobs, rows):
 def test_options_that_cannot_work_are_refused(labels, config, words):
     with pytest.raises(InvalidArgument, match=words):
         JobOptions.parse(None, labels, config, 1)
+
+
+def test_the_log_names_jobs_as_text_which_airflows_masking_keeps(jobs, rows, caplog):
+    first = jobs()
+    with caplog.at_level("INFO", logger=JobRunner.__module__):
+        insert(first)
+        insert(jobs(clear_of=first))
+    arguments = [argument for record in caplog.records for argument in record.args]
+    assert str(first.latest) in arguments
+    assert first.latest not in arguments
