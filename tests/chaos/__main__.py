@@ -30,16 +30,20 @@ SETTINGS = {
     "openlineage.disabled": True,
     "scheduler.scheduler_idle_sleep_time": 0.5,
     "scheduler.scheduler_heartbeat_sec": 1,
-    "scheduler.scheduler_health_check_threshold": 8,
-    "scheduler.orphaned_tasks_check_interval": 2,
+    # A scheduler looks for orphans only as it starts. On a busy machine it would later take itself for dead.
+    "scheduler.scheduler_health_check_threshold": 2,
+    "scheduler.orphaned_tasks_check_interval": 3600,
+    "scheduler.task_queued_timeout": 90,
+    "scheduler.task_queued_timeout_check_interval": 10,
     "triggerer.job_heartbeat_sec": 1,
     "triggerer.triggerer_health_check_threshold": 5,
 }
 if AIRFLOW_3:
     SETTINGS |= {"dag_processor.min_file_process_interval": 600, "workers.execution_api_timeout": 30}
+    SETTINGS |= {"scheduler.task_instance_heartbeat_timeout": 90}
 else:
     SETTINGS |= {"scheduler.min_file_process_interval": 600, "scheduler.zombie_detection_interval": 1}
-    SETTINGS |= {"scheduler.schedule_after_task_execution": False}
+    SETTINGS |= {"scheduler.scheduler_zombie_task_threshold": 90, "scheduler.schedule_after_task_execution": False}
 
 
 def parse_arguments():

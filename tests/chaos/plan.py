@@ -101,7 +101,7 @@ def draw_writes(seed, size):
     faults = itertools.cycle(draw.sample(WRITE_FAULTS, len(WRITE_FAULTS)))
     clears = dict(zip(draw.sample(places, size.clears), itertools.cycle(("task", "run"))))
     places += [(DOOMED, task, "r00") for task in DAGS[DOOMED]]
-    return [Write(LONG, TASKS[0], "r00", job_seconds=40)] + [
+    return [Write(LONG, TASKS[0], "r00", job_seconds=30)] + [
         Write(
             *place,
             fault=None if place[0] == DOOMED else next(faults),

@@ -49,7 +49,7 @@ class Reads:
                 self.cluster.trigger("rival")
                 self._commit(len(range(part, count, 3)), pause=0.3)
         elif kind == "pause":
-            upsets.pause(self.stage, "follow", lambda: (self._commit(count), time.sleep(2)))
+            upsets.pause(self.stage, "follow", lambda: self._commit_unwatched(count))
         elif kind == "kill triggerer":
             self._commit(count - 5)
             upsets.restart(self.stage, kind, lambda: self._commit(5))
@@ -89,6 +89,12 @@ class Reads:
             self._table.append(pa.table({"id": [len(self._files)]}))
             self._files.append(self._table.metadata_location)
             time.sleep(self._draw.uniform(0, pause))
+
+    def _commit_unwatched(self, count):
+        self._commit(count - 5)
+        if AIRFLOW_3:
+            self.stage.wait(lambda: not self.cluster.query("SELECT name FROM asset_watcher"), 30)
+        self._commit(5, pause=0.5)
 
     def _catch_up(self, kind):
         if not self.stage.wait(self._current, CATCH_UP_SECONDS):

@@ -241,7 +241,7 @@ class Cluster:
     def _ready(self):
         if errors := self.query("SELECT stacktrace FROM import_error"):
             raise RuntimeError(f"A DAG file does not load:\n{errors[0].stacktrace}")
-        jobs = {row.job_type for row in self.query("SELECT job_type FROM job WHERE state = 'running'")}
+        jobs = {row.job_type for row in self.query("SELECT job_type FROM job")}
         parsed = self.query("SELECT dag.fileloc FROM dag JOIN serialized_dag USING (dag_id)")
         files = {path for path in self.dags_folder.rglob("*.py") if re.search(r"DAG\(|@dag\b", path.read_text())}
         if not {"SchedulerJob", "TriggererJob"} <= jobs or files - {Path(row.fileloc) for row in parsed}:

@@ -13,13 +13,13 @@ class RestControl:
         self.url = url
         self.token = None
 
-    def send(self, method, path, body=None):
+    def send(self, method, path, body=None, tolerate=None):
         with requests.Session() as session:
             session.trust_env = False
             self.token = self.token or session.get(f"{self.url}/auth/token", timeout=60).json()["access_token"]
             headers = {"Authorization": f"Bearer {self.token}"}
             reply = session.request(method, f"{self.url}/api/v2/{path}", json=body, headers=headers, timeout=60)
-        if not reply.ok:
+        if not reply.ok and reply.status_code != tolerate:
             raise RuntimeError(f"{method} {path} gave {reply.status_code}: {reply.text}")
         return reply.json()
 
@@ -27,7 +27,10 @@ class RestControl:
         self.send("POST", f"dags/{dag_id}/dagRuns", {"dag_run_id": run_id, "logical_date": None, "conf": conf})
 
     def set_paused(self, dag_id, paused):
-        self.send("PATCH", f"dags/{dag_id}?update_mask=is_paused", {"is_paused": paused})
+        dag = self.send("PATCH", f"dags/{dag_id}?update_mask=is_paused", {"is_paused": paused})
+        # Watchers start and stop only when their DAG's file is next parsed. 409 means that this is already due.
+        if self.send("GET", f"dags/{dag_id}/details")["asset_expression"]:
+            self.send("PUT", f"parseDagFile/{dag['file_token']}", tolerate=409)
 
     def clear(self, dag_id, run_id, task_id):
         body = {"dry_run": False, "only_failed": False, "dag_run_id": run_id, "task_ids": [task_id]}
