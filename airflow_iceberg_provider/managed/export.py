@@ -19,6 +19,7 @@ from airflow_iceberg_provider.model.uris import GcsUri
 
 if TYPE_CHECKING:
     from airflow_iceberg_provider.cloud.storage import Storage, StoredObject
+    from airflow_iceberg_provider.managed.turns import Turns
 
 # Compaction retires the files that an old export names. Under a day, so that a daily schedule never slips a run.
 MAX_EXPORT_AGE = 23 * 3600
@@ -27,7 +28,9 @@ MAX_EXPORT_AGE = 23 * 3600
 _PREVIOUS = "iceberg-previous"
 
 
-def export_table(jobs: JobRunner, table: Table, *, only_if_changed: bool = False, step: str = "export") -> Result:
+def export_table(
+    jobs: JobRunner, table: Table, *, only_if_changed: bool = False, turns: Turns | None = None, step: str = "export"
+) -> Result:
     storage, folder = jobs.cloud.storage, table.storage_uri
     seen: dict[int, StoredObject] = {}
 
@@ -36,11 +39,15 @@ def export_table(jobs: JobRunner, table: Table, *, only_if_changed: bool = False
         previous = max(seen, default=0)
         if only_if_changed and previous and is_current(table, seen[previous]):
             return None
+        if turns:
+            turns.take(table.id)
         # A file is named for its second, so an export in the same second would collide with the last one.
         jobs.sleep(min(1, max(0, previous + 1 - time.time())))
         return Work.query(f"EXPORT TABLE METADATA FROM {table.id.sql}", {_PREVIOUS: str(previous)})
 
     job = jobs.run(f"{step}_{digest(str(table.id))}", table.location, plan)
+    if turns:
+        turns.leave(table.id)
     previous = int(job.labels[_PREVIOUS]) if job else max(seen)
     files = _exports_from(storage, folder, previous) if job else seen
     produced = _produced(job, files, previous) if job else None
@@ -49,7 +56,7 @@ def export_table(jobs: JobRunner, table: Table, *, only_if_changed: bool = False
         # A write during the export may be missing from the file, and yet look older than it to the next run.
         table = jobs.cloud.bigquery.get_table(table.id)
         if job.created <= _modified(table) < produced.created:
-            return export_table(jobs, table, step="reexport")
+            return export_table(jobs, table, turns=turns, step="reexport")
     result = Result(str(table.id), job.ref.id if job else None, job=job, schema=table.schema)
     if file is None:
         return result

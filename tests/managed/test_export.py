@@ -1,5 +1,7 @@
 import json
+import threading
 import time
+from itertools import pairwise
 
 import pytest
 
@@ -137,6 +139,25 @@ def test_a_deferring_export_keeps_to_its_concurrency(sandbox, export_all, jobs):
         export_all(jobs(patience=0), limit=2)
     assert 1 <= len(running.value.jobs) <= 2
     assert len(exports(sandbox)) == 4
+
+
+def test_the_next_table_is_made_ready_during_a_job_and_its_own_job_waits(sandbox, export_all):
+    sandbox.job_seconds = 0.1
+    hints_read = threading.Barrier(2, timeout=60)
+    sandbox.inject("objects.get", match="version-hint", times=2, call=hints_read.wait)
+    export_all(limit=1)
+    statistics = [job["statistics"] for job in sandbox.jobs() if "EXPORT" in job["configuration"]["query"]["query"]]
+    spans = sorted((int(job["creationTime"]), int(job["endTime"])) for job in statistics)
+    assert len(spans) == 4
+    assert all(ended <= began for (_, ended), (began, _) in pairwise(spans))
+    assert not hints_read.broken
+
+
+def test_a_table_that_fails_to_submit_leaves_its_place_to_the_next(sandbox, export_all):
+    sandbox.inject("jobs.insert", 403, times=3)
+    with pytest.raises(IcebergError, match="3 of 4 tables failed"):
+        export_all(limit=1)
+    assert len(exports(sandbox)) == 1
 
 
 def test_a_thousand_tables_give_a_small_result():
