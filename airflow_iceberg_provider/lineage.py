@@ -64,7 +64,7 @@ def _output(table: str, result: Result) -> OutputDataset:
         written = result.rows_inserted + (result.rows_updated or 0)
         statistics = facets.output_statistics_output_dataset.OutputStatisticsOutputDatasetFacet
         counted["outputStatistics"] = statistics(rowCount=written)
-    return OutputDataset("bigquery", table, described, counted)
+    return OutputDataset("bigquery", table, facets=described, outputFacets=counted)
 
 
 def _fields(columns: Schema) -> list[facets.schema_dataset.SchemaDatasetFacetFields]:

@@ -74,9 +74,10 @@ def test_a_scheduler_without_the_package_reads_the_stored_dag(tmp_path):
     output = python(f"""
         import json, sys
         sys.modules["airflow_iceberg_provider"] = None
-        import importlib.metadata as metadata
-        installed = metadata.distributions
-        metadata.distributions = lambda **k: [d for d in installed(**k) if not d.name.startswith("airflow-iceberg")]
+        import importlib.metadata, importlib_metadata
+        for metadata in (importlib.metadata, importlib_metadata):
+            others = [d for d in metadata.distributions() if not d.name.startswith("airflow-iceberg")]
+            metadata.distributions = lambda others=others, **_: iter(others)
         from airflow.serialization.serialized_objects import {serialization} as S
         print(sum(len(S.from_dict(dag).tasks) for dag in json.load(open({str(stored)!r}))))
     """)

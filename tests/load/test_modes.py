@@ -118,8 +118,7 @@ def test_a_merge_of_nothing_but_keys_inserts_the_missing_ones(orders):
         ([(9, "a", 1), (9, "b", 2)], None, 'more than once.*"id":9'),
         ([(9, "a", 2), (9, "b", 2), (9, "c", 1)], "version", "tie in merge_order_by"),
         ([(9, "a", None), (9, None, None)], "version", "tie in merge_order_by"),
-        ([(1, "a", 1), (None, "a", 1)], None, "key 'id' is NULL"),
-        ([(None, "a", 1)], "version", "key 'id' is NULL"),
+        ([(None, "a", 1), (None, "b", 1)], None, "appears more than once"),
     ],
 )
 def test_rows_that_cannot_be_merged_fail_the_load(orders, source, order, message):
@@ -127,6 +126,13 @@ def test_rows_that_cannot_be_merged_fail_the_load(orders, source, order, message
     with pytest.raises(Refused, match=rf"in/a\.parquet: .*{message}"):
         orders.load(**MERGE, merge_order_by=order)
     assert orders.rows() == OLD
+
+
+def test_a_rerun_with_a_null_key_updates_its_row_and_adds_none(orders):
+    orders.put(rows((None, "a", 1), (9, "b", 1)))
+    counts = [(result.rows_inserted, result.rows_updated) for result in (orders.load(**MERGE), orders.load(**MERGE))]
+    assert counts == [(2, 0), (0, 2)]
+    assert len(orders.rows()) == len(OLD) + 2
 
 
 @pytest.mark.parametrize(

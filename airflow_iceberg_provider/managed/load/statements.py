@@ -50,7 +50,9 @@ class Statement:
     def _merge(self) -> str:
         keys = [self._compared(name, "merge_keys", ("FLOAT64", "STRUCT")) for name in self.request.keys]
         source, target = self._own("source"), self._own("target")
-        on = " AND ".join(f"{target}.{quote_name(key.name)} = {source}.{quote_name(key.name)}" for key in keys)
+        # With "=", a NULL key would match no row, and be added again by each run.
+        equals = {quote_name(key.name): "=" if key.mode == "REQUIRED" else "IS NOT DISTINCT FROM" for key in keys}
+        on = " AND ".join(f"({target}.{name} {equal} {source}.{name})" for name, equal in equals.items())
         updates = [
             f"{quote_name(column.name)} = {self._updated(column, column.name, source, target)}"
             for column in self.schema
@@ -79,10 +81,6 @@ class Statement:
         names = ", ".join(quote_name(key.name) for key in keys)
         # A key under a policy tag stays out of the task's log.
         shown = [] if any(key.policy_tags for key in keys) else ["' The key is '", f"TO_JSON_STRING(STRUCT({names}))"]
-        checks = {
-            f"{quote_name(key.name)} IS NULL": error(file, f"the merge key {key.name!r} is NULL, and matches no row.")
-            for key in keys
-        }
         order = []
         for name, direction in self.request.order:
             value = quote_name(self._compared(name, "merge_order_by", ("STRUCT",)).name)
@@ -94,13 +92,12 @@ class Statement:
             content = f"TO_JSON_STRING(STRUCT({self._names}, {self._own('lacks')}))"
             added += [f"RANK() {window} AS {self._own('rank')}", f"FIRST_VALUE({content}) {window} AS {first}"]
             words = "rows that differ share a key and tie in merge_order_by. Add a column that decides."
-            checks[f"{place} > 1 AND {self._own('rank')} = 1 AND {content} != {first}"] = error(file, words, *shown)
+            clash = f"{place} > 1 AND {self._own('rank')} = 1 AND {content} != {first}"
         else:
             words = "a key appears more than once in the files. Set merge_order_by to pick the row that wins."
-            checks[f"{place} > 1"] = error(file, words, *shown)
-        cases = "".join(f"\n  WHEN {condition} THEN {failure}" for condition, failure in checks.items())
+            clash = f"{place} > 1"
         numbered = f"SELECT *, {', '.join(added)} FROM {self._rows}"
-        return f"(SELECT * FROM ({numbered})\nWHERE CASE{cases}\n  ELSE {place} = 1 END)"
+        return f"(SELECT * FROM ({numbered})\nWHERE IF({clash}, {error(file, words, *shown)}, {place} = 1))"
 
     def _updated(self, column: Column, path: str, source: str, target: str) -> str:
         """The file's value, with the table's kept for whatever that file lacks."""
