@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Self
 from airflow_iceberg_provider.hooks import BigQueryIcebergHook
 from airflow_iceberg_provider.model.errors import AccessDenied, IcebergError, InvalidArgument
 from airflow_iceberg_provider.triggers.base import off_loop
+from airflow_iceberg_provider.triggers.pool import Pool, threads
 
 if TYPE_CHECKING:
     from airflow_iceberg_provider.cloud.pubsub import Subscription
@@ -25,8 +26,6 @@ log = logging.getLogger(__name__)
 # Seconds from a notification to a second look: a catalog's pointer moves just after the file is written.
 _SECOND_LOOK = 2
 _SHORTEST_INTERVAL = 0.05
-# The event loop's own pool has a handful of threads, which a few hanging requests would take from every trigger.
-_threads = ThreadPoolExecutor(64, "iceberg-watch")
 
 
 class Look(NamedTuple):
@@ -59,7 +58,7 @@ class Poller:
         if self._listener:
             self._listener.cancel()
         if self._subscription:
-            _threads.submit(self._subscription.close)
+            threads.submit(self._subscription.close)
 
     def visit(self, name: str, when: float) -> None:
         self._visits[name] = min(when, self._visits.get(name, math.inf))
@@ -78,7 +77,14 @@ class Poller:
         due = notified | {name for name, when in self._visits.items() if when <= now}
         self._visits = {name: when for name, when in self._visits.items() if name not in due}
         whole = now >= self._next_sweep or self._watch is None
-        outcomes = await off_loop(lambda: self._look(None if whole else due), _threads)
+        pool = Pool.current()
+        if self._watch is None:
+            self._hook = pool.shared(self._hook)
+        outcomes = await pool.run(lambda: self._look(None if whole else due))
+        if whole and outcomes and all(map(_may_be_the_connection, outcomes.values())):
+            # Read the connections again next time: somebody may be mending them.
+            pool.forget(self._hook)
+            self._watch = None
         if whole:
             # A sweep that outlasts the interval still leaves the processor to others.
             self._next_sweep = max(now + self._interval, time.time() + self._interval / 2)
@@ -99,14 +105,10 @@ class Poller:
 
         try:
             self._watch = self._watch or self._hook.watch(**self._arguments)
-            outcomes: Mapping[str, Standing | Exception] = self._watch.look(names)
+            return self._watch.look(names)
         except Exception as error:
             # Airflow would start a watcher that raised again at once, for ever.
-            outcomes = {"the source": error}
-        if names is None and outcomes and all(map(_may_be_the_connection, outcomes.values())):
-            # Read the connections again next time: somebody may be mending them.
-            self._hook, self._watch = BigQueryIcebergHook(**self._hook.arguments), None
-        return outcomes
+            return {"the source": error}
 
     async def _listen(self, watch: Watch, name: str) -> None:
         def pull() -> set[str]:

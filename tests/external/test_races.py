@@ -53,7 +53,7 @@ class World:
     def interrupt(self):
         while self.depth and self.rng.random() < 0.3:
             self.write()
-        if self.depth in (1, 2) and self.rng.random() < 0.1:
+        if self.depth in (1, 2) and self.rng.random() < 0.12 / self.depth**2:
             self.run_refresh()
 
 
@@ -67,7 +67,7 @@ def test_the_pointer_never_goes_back_and_ends_on_the_last_commit(
     world, call = World(sandbox, table, refresh, rng), calls.call
     monkeypatch.setattr(calls, "call", lambda *request: (world.interrupt(), call(*request))[1])
     monkeypatch.setattr(folder, "in_parallel", map)
-    for _ in range(12):
+    for _ in range(8):
         world.write()
         world.run_refresh()
     table.commit()

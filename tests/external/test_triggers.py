@@ -177,6 +177,23 @@ def test_every_request_has_the_connections_identity_even_after_it_changes(monkey
     assert {r.identity[:4] for r in sandbox.requests if r.operation.startswith("objects.")} == {"new@"}
 
 
+def test_watchers_of_one_connection_share_its_token(monkeypatch, sandbox, watching):
+    extra = {"keyfile_dict": sandbox.service_account_key("one@local.iam.gserviceaccount.com")}
+    monkeypatch.setenv("AIRFLOW_CONN_OTHER", json.dumps({"conn_type": "google_cloud_platform", "extra": extra}))
+
+    def tokens():
+        return sum("token" in request.path for request in sandbox.requests)
+
+    @scenario
+    async def _():
+        async with watching(gcp_conn_id="other") as first:
+            await first.stays_quiet(2)
+            before = tokens()
+            async with watching(gcp_conn_id="other", external_table="lake.second") as second:
+                await second.stays_quiet(6)
+            assert tokens() == before > 0
+
+
 def test_the_stored_arguments_keep_their_form():
     connection = {"gcp_conn_id": "g", "impersonation_chain": ["a", "b"], "project_id": "p", "location": "EU"}
     trigger = BigQueryIcebergMetadataTrigger(source="s", external_dataset="d", include=("x",), **connection)
