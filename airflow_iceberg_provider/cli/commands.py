@@ -8,11 +8,12 @@ from typing import Any
 import click
 
 from airflow_iceberg_provider import __version__
+from airflow_iceberg_provider.cli.signals import INTERRUPTED
 from airflow_iceberg_provider.model.errors import IcebergError, InvalidArgument
 from airflow_iceberg_provider.model.ids import ConnectionId, DatasetId, TableId
 from airflow_iceberg_provider.model.uris import GcsUri
 
-FOUND_PROBLEMS, BAD_USAGE, COULD_NOT_RUN, INTERRUPTED = 1, 2, 3, 130
+FOUND_PROBLEMS, BAD_USAGE, COULD_NOT_RUN = 1, 2, 3
 
 _PORT = click.IntRange(0, 65535)
 

@@ -14,19 +14,21 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import IO
 
-from airflow_iceberg_provider.cli.isolation import interrupt_on_signals, local_lake
+from airflow_iceberg_provider.cli.isolation import local_lake, scratch_folder
 from airflow_iceberg_provider.cli.narrator import Narrator
 from airflow_iceberg_provider.cli.output import Output
+from airflow_iceberg_provider.cli.signals import exit_on_signals
 
 
 def run_demo(log: Path | None, as_json: bool) -> list[str]:
     """Gives what went wrong."""
     began = time.monotonic()
-    interrupt_on_signals()
+    scratch = scratch_folder()
+    exit_on_signals(scratch.cleanup)
     # The process is short-lived, and walking Airflow's many objects would take a large share of its time.
     gc.disable()
     atexit.register(gc.freeze)
-    with local_lake() as (sandbox, _), _open_log(log) as log_file, _diverted(log_file) as terminal:
+    with scratch, local_lake(scratch.name) as (sandbox, _), _open_log(log) as log_file, _diverted(log_file) as terminal:
         from airflow_iceberg_provider.cli import stories
 
         output = Output(as_json, terminal)

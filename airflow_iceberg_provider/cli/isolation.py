@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import fcntl
 import os
-import signal
 import socket
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -22,12 +21,14 @@ _EXTRA_MODULES = ("duckdb", "sqlglot", "starlette", "uvicorn")
 _USERS_OWN = ("AIRFLOW_", "_AIRFLOW_", "GOOGLE_", "GCLOUD_", "GCP_", "CLOUDSDK_", "COMPOSER_", "PYICEBERG_", "OTEL_")
 LOOPBACK = "127.0.0.1"
 
-STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+
+def scratch_folder() -> TemporaryDirectory[str]:
+    return TemporaryDirectory(prefix="airflow-iceberg-", ignore_cleanup_errors=True)
 
 
 @contextmanager
-def local_lake(folder: Path | None = None, port: int = 0) -> Iterator[tuple[Sandbox, Path]]:
-    """A running sandbox and a temporary Airflow home, which this process's environment then points at.
+def local_lake(scratch: str, folder: Path | None = None, port: int = 0) -> Iterator[tuple[Sandbox, Path]]:
+    """A running sandbox and an Airflow home in ``scratch``, which this process's environment then points at.
 
     Enter it before importing Airflow, which reads its settings once.
     """
@@ -36,13 +37,12 @@ def local_lake(folder: Path | None = None, port: int = 0) -> Iterator[tuple[Sand
             f"This command needs the sandbox, and {missing[0]} is not installed. "
             "Install the extra: pip install 'airflow-iceberg-provider[sandbox]'"
         )
-    with TemporaryDirectory(prefix="airflow-iceberg-", ignore_cleanup_errors=True) as scratch:
-        home = Path(scratch, "airflow")
-        home.mkdir()
-        _replace_environment(home)
-        with _open(folder or Path(scratch, "sandbox"), port) as sandbox:
-            os.environ.update(sandbox.environment)
-            yield sandbox, home
+    home = Path(scratch, "airflow")
+    home.mkdir()
+    _replace_environment(home)
+    with _open(folder or Path(scratch, "sandbox"), port) as sandbox:
+        os.environ.update(sandbox.environment)
+        yield sandbox, home
 
 
 def _replace_environment(home: Path) -> None:
@@ -94,15 +94,3 @@ def free_port(wanted: int = 0) -> int:
     except OSError as error:
         reason = os.strerror(error.errno or 0)
         raise IcebergError(f"Cannot listen on port {wanted}: {reason}. Choose another, or 0 for any.") from None
-
-
-def interrupt_on_signals() -> None:
-    """Treat every request to stop like Ctrl-C, and let no second one cut the clean-up short."""
-
-    def interrupt(*_: object) -> None:
-        for number in STOP_SIGNALS:
-            signal.signal(number, signal.SIG_IGN)
-        raise KeyboardInterrupt
-
-    for number in STOP_SIGNALS:
-        signal.signal(number, interrupt)

@@ -9,8 +9,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from airflow_iceberg_provider.cli import local_airflow
-from airflow_iceberg_provider.cli.isolation import free_port, interrupt_on_signals, local_lake
+from airflow_iceberg_provider.cli.isolation import free_port, local_lake, scratch_folder
 from airflow_iceberg_provider.cli.processes import AirflowProcesses
+from airflow_iceberg_provider.cli.signals import interrupt_on_signals
 
 if TYPE_CHECKING:
     from airflow_iceberg_provider.cli.output import Output
@@ -19,12 +20,13 @@ if TYPE_CHECKING:
 def serve(output: Output, folder: Path | None, port: int, ui_port: int | None, dags: Path | None) -> None:
     """Run until a signal comes. With a ``ui_port``, also run Airflow on ``dags`` or else on the examples."""
     interrupt_on_signals()
+    ui_port = ui_port if ui_port is None else free_port(ui_port)
     with (
         suppress(KeyboardInterrupt),
-        local_lake(folder, port) as (sandbox, home),
+        scratch_folder() as scratch,
+        local_lake(scratch, folder, port) as (sandbox, home),
         closing(AirflowProcesses(home)) as processes,
     ):
-        ui_port = ui_port if ui_port is None else free_port(ui_port)
         environment = sandbox.environment | {"GOOGLE_CLOUD_PROJECT": sandbox.project}
         # Comments and exports only, so that a shell can source the whole output.
         output.line(f"# Project {sandbox.project} has dataset lake, bucket lake and connection us.lake.", style="bold")
@@ -47,6 +49,11 @@ def serve(output: Output, folder: Path | None, port: int, ui_port: int | None, d
         output.document({"environment": environment, "folder": sandbox.folder, "airflow_url": url})
         while True:
             processes.require_running()
-            if examples:
-                examples.feed()
+            try:
+                if examples:
+                    examples.feed()
+            except Exception as error:
+                # The user may well have dropped what it writes to.
+                output.line(f"# The examples' writer has stopped: {error!r}", style="yellow")
+                examples = None
             time.sleep(0.5)

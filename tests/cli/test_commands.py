@@ -9,6 +9,8 @@ import socket
 import pytest
 from google.auth.credentials import AnonymousCredentials
 
+from airflow_iceberg_provider.cli.narrator import Narrator
+from airflow_iceberg_provider.cli.output import Output
 from airflow_iceberg_provider.cloud.session import Cloud
 from airflow_iceberg_provider.model.ids import DatasetId, TableId
 
@@ -70,6 +72,21 @@ def test_the_demo_shows_both_stories_and_leaves_only_its_log(spawn, tmp_path):
     assert "bigquery_writes" in log.read_text()
     with pytest.raises(ProcessLookupError):
         os.killpg(process.pid, 0)
+
+
+def test_a_signal_ends_the_demo_and_removes_its_home(spawn, tmp_path):
+    process = spawn("demo", env=os.environ | {"TMPDIR": str(tmp_path)})
+    process.stdout.readline()
+    process.terminate()
+    code, _, err = finish(process)
+    assert (code, err, [path.suffix for path in tmp_path.iterdir()]) == (130, "", [".log"])
+
+
+def test_wrong_rows_are_a_problem_of_the_demo(sandbox):
+    narrator = Narrator(sandbox, Output(as_json=True))
+    narrator.show("Any order", [{"id": 2}, {"id": 1}], [{"id": 1}, {"id": 2}])
+    narrator.show("Twice", [{"id": 1}, {"id": 1}], [{"id": 1}])
+    assert [problem.partition(":")[0] for problem in narrator.problems] == ["Twice"]
 
 
 def test_the_sandbox_serves_until_a_signal_and_keeps_its_folder(spawn, tmp_path, monkeypatch):
