@@ -71,6 +71,6 @@ class WriteFaults:
             sandbox.inject(INSERT, match=own, call=kill, hang=draw.uniform(1, 10))
         elif kind == "kill after submit":
             sandbox.inject(INSERT, match=own, call=kill, after=True)
-        else:
+        elif kind:
             number = signal.SIGTERM if kind.startswith("SIGTERM") else signal.SIGKILL
             sandbox.inject(POLL, match=own, call=lambda: kill(number))
