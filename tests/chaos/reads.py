@@ -34,7 +34,8 @@ class Reads:
         *bursts, last = self.stage.size.bursts
         # The last burst has no rival, so that the follower alone must end on it.
         for kind in (*self._draw.sample(bursts, len(bursts)), last):
-            self.stage.wait(lambda: not self._active("rival"))
+            if not self.stage.wait(lambda: not self._active("rival")) or self.stage.over:
+                return
             self._plant_faults()
             self._burst(kind)
             self._catch_up(kind)

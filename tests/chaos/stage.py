@@ -29,9 +29,13 @@ class Stage:
         until = time.monotonic() + seconds
 
         def outcome():
-            return (value,) if (value := condition()) or time.monotonic() > min(until, self.deadline) else None
+            return (value,) if (value := condition()) or self.over or time.monotonic() > until else None
 
         return self.cluster.wait(outcome, inf, pause=0.3)[0]
+
+    @property
+    def over(self):
+        return time.monotonic() > self.deadline
 
     def count(self, kind):
         self._done.append(kind)

@@ -47,6 +47,8 @@ def upset_writes(stage, writes):
     for position, kind in enumerate(kinds):
         due = (position + 1) / (len(kinds) + 2)
         stage.wait(lambda due=due: writes.progress >= due)
+        if stage.over:
+            return
         if kind == "pause":
             pause(stage, draw.choice(WRITE_DAGS), lambda: time.sleep(3))
             continue

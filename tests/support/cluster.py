@@ -113,6 +113,7 @@ class Cluster:
         process = self.processes.pop(name)
         family = _family(process)
         self._orphans += family
+        ports = [connection.laddr.port for connection in psutil.Process(process.pid).net_connections()]
         process.send_signal(number)
         with suppress(subprocess.TimeoutExpired):
             process.wait(grace)
@@ -120,6 +121,8 @@ class Cluster:
         if children:
             _kill([*family, *_family(process)])
         process.wait()
+        # Its forks hold its sockets open, and with them any locks that it had taken.
+        self.query("SELECT pg_terminate_backend(pid) FROM pg_stat_activity WHERE client_port = ANY(%s)", ports)
 
     def restart(self, name, **options):
         self.kill(name, **options)
