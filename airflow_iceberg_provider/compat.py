@@ -9,6 +9,8 @@ from airflow import __version__ as airflow_version
 from airflow.providers.common.compat.sdk import conf
 
 AIRFLOW_3 = not airflow_version.startswith("2.")
+# What dag.test() calls it.
+LOGICAL_DATE = "logical_date" if AIRFLOW_3 else "execution_date"
 
 
 def base_url() -> str:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
+from datetime import datetime
 from functools import cache
 from typing import Any
 
@@ -29,17 +30,25 @@ class DagRunFailed(AssertionError):
 
 @cache
 def _create_database() -> None:
+    """A database that is already in use is never migrated."""
+    import sqlalchemy
     from airflow.utils import db
+    from airflow.utils.session import create_session
 
-    db.upgradedb()
+    with create_session() as session:
+        empty = not sqlalchemy.inspect(session.get_bind()).get_table_names()
+    if empty:
+        db.upgradedb()
 
 
-def run_dag(dag: Any, *, check: bool = True, **options: Any) -> dict[str, TaskRun]:
+def run_dag(dag: Any, logical_date: datetime | None = None, *, check: bool = True, **options: Any) -> dict[str, TaskRun]:
     """Run ``dag.test(**options)`` on the database of ``AIRFLOW_HOME``. Triggers run in line; asset watchers do not.
 
     Gives each task by its id, and a mapped one as ``id[index]``. Unless ``check`` is false, a failed task raises.
     """
     _create_database()
+    if logical_date:
+        options[compat.LOGICAL_DATE] = logical_date
     errors: dict[str, list[str]] = {}
 
     def record(context: Any) -> None:

@@ -11,7 +11,7 @@ from datetime import UTC, datetime, timedelta
 import pytest
 from airflow.providers.common.compat.sdk import AirflowTaskTimeout
 
-from airflow_iceberg_provider import operators
+from airflow_iceberg_provider import compat, operators
 from airflow_iceberg_provider.cloud import calls
 from airflow_iceberg_provider.hooks import BigQueryIcebergHook
 from airflow_iceberg_provider.managed import runner
@@ -83,9 +83,8 @@ def test_two_test_runs_of_one_date_both_execute(new_dag, rows):
     with new_dag() as dag:
         DML(task_id="insert", sql=INSERT)
     date = datetime(2026, 1, 1, tzinfo=UTC)
-    three = "logical_date" in dag.test.__code__.co_varnames
     for _ in range(2):
-        run_dag(dag, **({"logical_date": date, "run_after": date} if three else {"execution_date": date}))
+        run_dag(dag, date, **({"run_after": date} if compat.AIRFLOW_3 else {}))
     assert rows() == [1, 1]
 
 

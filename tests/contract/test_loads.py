@@ -1,0 +1,83 @@
+"""What loads rely on: above all, a MERGE over files with a managed table as its target."""
+
+import datetime as dt
+import io
+from decimal import Decimal
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+from google.api_core import exceptions
+from google.cloud import bigquery
+
+from airflow_iceberg_provider.managed.load import LoadRequest, load_parquet
+from airflow_iceberg_provider.model.errors import Refused
+from airflow_iceberg_provider.model.ids import TableId
+
+MOMENT = dt.datetime(2026, 3, 1, 9, 30, 0, 123456)
+
+
+def put(site, columns, name="raw/a.parquet"):
+    content = io.BytesIO()
+    pq.write_table(pa.table(columns), content)
+    site.blob(name).upload_from_string(content.getvalue())
+    return f"{site.folder}/{name}"
+
+
+def load(site, source_uris, **options):
+    request = LoadRequest.parse(source_uris=source_uris, **options)
+    return load_parquet(site.jobs(), TableId.parse(f"{site.dataset}.t", None), request)
+
+
+def test_a_load_job_with_create_never_makes_no_table(site):
+    settings = bigquery.LoadJobConfig(source_format="PARQUET", create_disposition="CREATE_NEVER")
+    with pytest.raises(exceptions.NotFound):
+        site.bigquery.load_table_from_uri(put(site, {"id": [1]}), f"{site.dataset}.t", job_config=settings).result()
+    assert not list(site.bigquery.list_tables(site.dataset))
+
+
+def test_a_load_job_matches_columns_by_name_and_infers_lists(site):
+    site.managed("(id INT64, missing STRING, tags ARRAY<STRING>)")
+    assert not load(site, put(site, {"tags": [["a", "b"]], "id": [1]})).job.sql
+    assert site.rows("SELECT * FROM ~.t") == [(1, None, ["a", "b"])]
+
+
+def test_a_statement_reads_files_of_several_schemas_and_their_folders(site):
+    site.managed("(at_zone TIMESTAMP, local DATETIME, price NUMERIC, tags ARRAY<INT64>, day DATE)")
+    times = {"at_zone": pa.array([MOMENT], pa.timestamp("ns", "UTC")), "local": [MOMENT]}
+    put(site, times, "raw/day=2026-03-01/a.parquet")
+    put(site, {"price": pa.array([Decimal("1.5")], pa.decimal128(38, 18)), "tags": [[2, 1]]}, "raw/day=2026-03-02/b")
+    load(site, f"{site.folder}/raw/")
+    assert site.rows("SELECT * FROM ~.t ORDER BY day") == [
+        (MOMENT.replace(tzinfo=dt.UTC), MOMENT, None, [], dt.date(2026, 3, 1)),
+        (None, None, Decimal("1.5"), [2, 1], dt.date(2026, 3, 2)),
+    ]
+
+
+def test_nanoseconds_arrive_as_integers_so_that_each_row_is_checked(site):
+    site.managed("(t TIMESTAMP)")
+    with pytest.raises(Refused):
+        load(site, put(site, {"t": pa.array([0, 1001, 2000], pa.timestamp("ns", "UTC"))}))
+
+
+def test_a_merge_matches_null_keys(site):
+    site.managed("", query="AS SELECT CAST(NULL AS INT64) AS id, 'old' AS status")
+    load(site, put(site, {"id": [None, 2], "status": ["new", "new"]}), write_mode="merge", merge_keys="id")
+    assert site.rows("SELECT * FROM ~.t ORDER BY id") == [(None, "new"), (2, "new")]
+
+
+def test_an_overwrite_is_atomic_and_its_check_is_not_optimised_away(site):
+    site.managed("", query="AS SELECT id, 'old' AS status FROM UNNEST([1, 9]) AS id")
+    options = {"write_mode": "overwrite", "overwrite_where": "id < 5"}
+    with pytest.raises(Refused, match="overwrite_where"):
+        load(site, put(site, {"id": [2, 7]}), **options)
+    assert site.rows("SELECT id FROM ~.t ORDER BY id") == [(1,), (9,)]
+    load(site, put(site, {"id": [2]}), **options)
+    assert site.rows("SELECT id FROM ~.t ORDER BY id") == [(2,), (9,)]
+
+
+def test_an_upload_reaches_a_datetime_column_through_the_jobs_schema(site, tmp_path):
+    site.managed("(local DATETIME)")
+    pq.write_table(pa.table({"local": [MOMENT]}), tmp_path / "a.parquet")
+    load(site, str(tmp_path / "a.parquet"))
+    assert site.rows("SELECT * FROM ~.t") == [(MOMENT,)]

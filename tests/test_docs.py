@@ -1,0 +1,102 @@
+"""The manual's Python runs through Airflow, and its links lead somewhere."""
+
+import re
+import subprocess
+import sys
+from datetime import UTC, date, datetime
+from pathlib import Path
+
+import pytest
+from airflow.providers.common.compat.sdk import DAG
+
+from airflow_iceberg_provider import operators
+from airflow_iceberg_provider.testing.dags import run_dag
+
+ROOT = Path(__file__).resolve().parents[1]
+PAGES = {page.name: page for page in (ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md")))}
+DAY = datetime(2026, 3, 1, tzinfo=UTC)
+
+# For each page with code, a query and what it gives once the page's blocks have run in order.
+OUTCOMES = {
+    "README.md": ("SELECT status FROM lake.orders", ["new"]),
+    "getting-started.md": ("SELECT COUNT(*) FROM lake.notes_external", [1]),
+    "managed-tables.md": ("SELECT COUNT(*) FROM lake.orders", [0]),
+    "loading.md": ("SELECT day FROM lake.sales", [date(2026, 3, 1)]),
+    "external-tables.md": ("SELECT id FROM lake.events INTERSECT DISTINCT SELECT id FROM lake.db_events", [2]),
+    "catalogs.md": ("SELECT id FROM lake.events", [2]),
+    "migrating.md": ("SELECT status FROM lake.orders", ["new"]),
+}
+
+
+def blocks(page):
+    return re.findall(r"(?ms)^```python\n(.*?)^```", PAGES[page].read_text())
+
+
+@pytest.fixture
+def lake(sandbox, monkeypatch):
+    import json
+
+    import pyarrow as pa
+
+    sandbox.bigquery.update_limit = None
+    for name, columns in {"orders": "id INT64, status STRING", "sales": "id INT64, day DATE"}.items():
+        options = f"OPTIONS(table_format='ICEBERG', storage_uri='gs://lake/tables/{name}')"
+        sandbox.query(f"CREATE TABLE lake.{name} ({columns}) WITH CONNECTION `us.lake` {options}")
+    sandbox.put_parquet("gs://lake/raw/orders/2026-03-01/a.parquet", [{"id": 1, "status": "new"}])
+    sandbox.put_parquet("gs://lake/raw/sales/day=2026-03-01/a.parquet", [{"id": 1}])
+    rows = pa.table({"id": [2]})
+    events = sandbox.catalog().create_table("db.events", rows.schema, "gs://lake/warehouse/db/events")
+    events.append(rows)
+    for uri in sandbox.list("gs://lake/warehouse/db/events/metadata/0"):
+        sandbox.put(uri, sandbox.read(uri), age=60)
+    connection = {"conn_type": "generic", "extra": sandbox.catalog_properties()}
+    monkeypatch.setenv("AIRFLOW_CONN_CATALOG", json.dumps(connection))
+    return sandbox
+
+
+def test_no_page_has_code_that_is_not_run():
+    assert {page for page in PAGES if blocks(page)} == {*OUTCOMES, "testing.md"}
+
+
+@pytest.mark.parametrize("page", OUTCOMES)
+def test_the_code_of_a_page_runs(lake, new_dag, tmp_path, monkeypatch, page):
+    entered, enter = [], DAG.__enter__
+    monkeypatch.setattr(DAG, "__enter__", lambda dag: entered.append(dag) or enter(dag))
+    for number, block in enumerate(blocks(page)):
+        # Airflow reads a task function's source from its file.
+        (file := tmp_path / f"block_{number}.py").write_text(block)
+        with new_dag():
+            exec(
+                compile(block, file, "exec"),
+                {"__name__": file.stem, **{n: getattr(operators, n) for n in operators.__all__}},
+            )
+    for dag in entered:
+        if dag.tasks:
+            assert {task.state for task in run_dag(dag, DAY).values()} == {"success"}
+    sql, expected = OUTCOMES[page]
+    assert [value for row in lake.query(sql) for value in row.values()] == expected
+
+
+def test_a_users_dag_test_passes_and_leaves_their_airflow_home_alone(tmp_path, monkeypatch):
+    for block in blocks("testing.md"):
+        (tmp_path / block.splitlines()[0].removeprefix("# ")).write_text(block)
+    monkeypatch.setenv("AIRFLOW_HOME", str(tmp_path / "home"))
+    done = subprocess.run([sys.executable, "-m", "pytest", "-q"], cwd=tmp_path, capture_output=True, text=True)
+    assert "1 passed" in done.stdout, done.stdout[-3000:]
+    assert not (tmp_path / "home").exists()
+
+
+def test_installing_adds_no_pytest_plugin():
+    from importlib.metadata import distribution
+
+    assert "pytest11" not in distribution("airflow-iceberg-provider").entry_points.groups
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_links_lead_to_files_and_headings(page):
+    for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)(?:#([^)]*))?\)", PAGES[page].read_text()):
+        target = PAGES[page].parent / path if path else PAGES[page]
+        assert target.exists(), path
+        if anchor:
+            headings = re.findall(r"(?m)^#+ (.*)", target.read_text())
+            assert anchor in [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]
