@@ -100,9 +100,6 @@ class Poller:
         return Look(outcomes, whole)
 
     def _look(self, names: Collection[str] | None) -> Mapping[str, Standing | Exception]:
-        # Loaded here, off the event loop, for the triggers that read the outcomes.
-        import airflow_iceberg_provider.external.sensing  # noqa: F401
-
         try:
             self._watch = self._watch or self._hook.watch(**self._arguments)
             return self._watch.look(names)

@@ -3,10 +3,14 @@
 from __future__ import annotations
 
 import asyncio
+import gc
 import json
+import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from functools import cache
+from importlib import import_module
 from typing import ClassVar
 from weakref import WeakKeyDictionary
 
@@ -19,6 +23,22 @@ _SHARED_FOR = 60
 
 # The event loop's own pool has a handful of threads, which a few hanging requests would take from every trigger.
 threads = ThreadPoolExecutor(_LOOKS_AT_ONCE, "iceberg-watch")
+
+_loading = threading.Lock()
+_LIBRARIES = (
+    "airflow.providers.google.common.hooks.base_google",
+    *(f"airflow_iceberg_provider.{name}" for name in ("cloud.storage", "cloud.bigquery", "external.sensing")),
+)
+
+
+@cache
+def _load_libraries() -> None:
+    """Once for the process, and never on the event loop."""
+    # A full garbage collection stops every thread, for over 200 ms if it has to walk all that is imported.
+    gc.freeze()
+    for name in _LIBRARIES:
+        import_module(name)
+        gc.freeze()
 
 
 class Pool:
@@ -37,8 +57,13 @@ class Pool:
         return cls._by_loop.get(loop) or cls._by_loop.setdefault(loop, cls())
 
     async def run(self, work: Callable[[], Reply]) -> Reply:
+        def load_and_work() -> Reply:
+            with _loading:
+                _load_libraries()
+            return work()
+
         async with self._turns:
-            return await off_loop(work, threads)
+            return await off_loop(load_and_work, threads)
 
     def shared(self, like: BigQueryIcebergHook) -> BigQueryIcebergHook:
         now = time.monotonic()
