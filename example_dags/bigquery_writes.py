@@ -20,7 +20,7 @@ SALES = {
     "biglake_connection_id": "us.lake",
 }
 
-with DAG("bigquery_writes", schedule=None, max_active_runs=1, default_args=SALES, doc_md=__doc__) as dag:
+with DAG("bigquery_writes", schedule=None, max_active_runs=1, default_args=SALES) as dag:
     chain(
         BigQueryIcebergCreateTableOperator(
             task_id="create",

@@ -12,7 +12,6 @@ with DAG(
     start_date=datetime(2026, 1, 1, tzinfo=UTC),
     catchup=False,
     default_args={"table": "lake.orders", "retries": 3},
-    doc_md=__doc__,
 ) as dag:
     create = BigQueryIcebergCreateTableOperator(
         task_id="create",

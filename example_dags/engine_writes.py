@@ -13,6 +13,6 @@ VISITS = {
     "settle_time": 1,
 }
 
-with DAG("engine_writes", schedule=None, max_active_runs=1, default_args=VISITS, doc_md=__doc__) as dag:
+with DAG("engine_writes", schedule=None, max_active_runs=1, default_args=VISITS) as dag:
     sense = BigQueryIcebergMetadataSensor(task_id="sense", poke_interval=1, timeout=3600)
     sense >> BigQueryIcebergRefreshTableOperator(task_id="refresh")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import secrets
+import sysconfig
 import time
 from contextlib import suppress
 from importlib.metadata import version
@@ -31,6 +32,8 @@ def start(processes: AirflowProcesses, home: Path, dags: Path, port: int) -> str
     for name, value in _settings(dags, url).items():
         os.environ[f"AIRFLOW__{name.upper().replace('.', '__')}"] = str(value)
     if not AIRFLOW_3:
+        # Its executor runs `airflow` from the PATH, which may lack this environment or lead to another.
+        os.environ["PATH"] = os.pathsep.join([sysconfig.get_path("scripts"), *os.get_exec_path()])
         (home / "webserver_config.py").write_text('AUTH_ROLE_PUBLIC = "Admin"\n')
     processes.run("db", "migrate")
     if AIRFLOW_3:

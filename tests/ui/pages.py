@@ -41,6 +41,8 @@ def rendered_sql_shows(page, api, runs):
 def the_asset_event_shows_its_snapshot(page, api, runs):
     snapshot_id = api.xcom(DAG, runs[DAG], "export_again")["snapshot_id"]
     open_task(page, runs, "refresh", "asset_events")
+    # Airflow folds an event's JSON once it has loaded.
+    page.locator(".codicon-folding-collapsed").first.click()
     expect(page.get_by_test_id("card-list")).to_contain_text(f'"snapshot_id": "{snapshot_id}"')
 
 
