@@ -24,6 +24,10 @@ _SETTINGS = {
 }
 
 
+class LostResumption(RuntimeError):
+    """Airflow fails a deferred task that it queues again just as the executor reports the task's first half."""
+
+
 class Deployment:
     def __init__(self, sandbox, cluster):
         self.sandbox, self.cluster = sandbox, cluster
@@ -38,14 +42,18 @@ class Deployment:
 
         (run,) = self.cluster.wait(ended, 1200, f"a run of {dag_id}", pause=0.25)
         if run.state != "success":
-            raise RuntimeError(f"A run of {dag_id} failed.\n{self._errors(dag_id, run_id)}")
+            errors = self._errors(dag_id, run_id)
+            lost = "finished with state success, but the task instance's state attribute is queued" in errors
+            raise (LostResumption if lost else RuntimeError)(f"A run of {dag_id} failed.\n{errors}")
         return (run.end_date - run.start_date).total_seconds()
 
     def _errors(self, dag_id, run_id):
         logs = self.cluster.home / "logs"
         files = [logs / "scheduler.out", *logs.glob(f"dag_id={dag_id}/run_id={run_id}/**/*.log")]
         lines = (line for file in files for line in file.read_text().splitlines())
-        return "\n".join(line[:3000] for line in lines if re.search(r'\[error|"level":"error"', line))
+        return "\n".join(
+            line[:3000] for line in lines if run_id in line and re.search(r'\[error|"level":"error"', line)
+        )
 
 
 @contextmanager
@@ -54,7 +62,7 @@ def deploy(rows):
     from tests.support.cluster import Cluster
 
     with remote_sandbox() as sandbox, tempfile.TemporaryDirectory(prefix="airflow-iceberg-") as dags:
-        for row in rows:
+        for row in ("start", *rows):
             for file in (_HERE / "dags").glob(f"{row}_*.py"):
                 shutil.copy(file, dags)
         variables = {
@@ -62,4 +70,6 @@ def deploy(rows):
             "AIRFLOW_CONN_CATALOG": json.dumps({"conn_type": "generic", "extra": sandbox.catalog_properties()}),
         }
         with Cluster(dags, sandbox.environment | variables, _SETTINGS) as cluster:
-            yield Deployment(sandbox, cluster)
+            deployment = Deployment(sandbox, cluster)
+            deployment.time("warm_up")
+            yield deployment

@@ -1,5 +1,6 @@
 """From a commit to the moment at which the external table reads it."""
 
+import re
 import time
 from statistics import median
 
@@ -52,6 +53,9 @@ def _wait_for_poll(deployment, run_id):
     """Until the trigger has started, and has just begun a poll."""
     sandbox, cluster = deployment.sandbox, deployment.cluster
     cluster.wait(lambda: cluster.tasks(run_id=run_id, state="deferred"), what="the sensor to defer")
+    # Otherwise the task could be lost: see LostResumption.
+    reported = re.compile(f"Received executor event .*{run_id}")
+    cluster.wait(lambda: reported.search(cluster.output("scheduler")), what="the sensor's process to end")
     for pause in (POLL_INTERVAL / 2, 0):
         sandbox.traffic()
         cluster.wait(lambda: sandbox.traffic().requests, what="a poll", pause=0.02)

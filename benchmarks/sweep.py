@@ -1,14 +1,12 @@
 """One look at many watched tables. One table has a new commit, which each side must find, and the rest are idle."""
 
 import asyncio
-import threading
 import time
-from contextlib import aclosing, contextmanager
+from contextlib import aclosing
 from statistics import median
 
-import psutil
-
 from benchmarks import histories, stock, tasks
+from benchmarks.memory import MemoryRise
 from benchmarks.processes import interpreter, remote_sandbox
 from benchmarks.report import compare, limit, progress, require
 from benchmarks.settings import CONCURRENCY, CONNECTION, LATENCY, PROJECT
@@ -85,8 +83,12 @@ def _many_triggers(names, repeats):
 
     async def sweep():
         watches = ({"source": f"{_WAREHOUSE}/{name}", "external_table": f"lake.{name}"} for name in names)
-        pollers = [Poller(BigQueryIcebergHook(), watch, 30, None) for watch in watches]
-        looks = await asyncio.gather(*(poller.next_look() for poller in pollers))
+        looking = []
+        for watch in watches:
+            looking.append(asyncio.create_task(Poller(BigQueryIcebergHook(), watch, 30, None).next_look()))
+            # As Airflow's triggerer does after it starts each trigger.
+            await asyncio.sleep(0)
+        looks = await asyncio.gather(*looking)
         standings = [standing for look in looks for standing in look.outcomes.values()]
         return [standing.id.table for standing in standings if standing.behind]
 
@@ -110,23 +112,7 @@ def _observe(sweep, names, repeats):
         seconds.append(time.monotonic() - began)
         answers.append(sweeping.result())
 
-    with _resident_sizes() as sizes:
+    with MemoryRise() as memory:
         for _ in range(repeats):
             asyncio.run(run())
-    return answers, median(seconds), max(stalls), (max(sizes) - sizes[0]) / 2**20
-
-
-@contextmanager
-def _resident_sizes():
-    process, done = psutil.Process(), threading.Event()
-    sizes = [process.memory_info().rss]
-
-    def sample():
-        while not done.wait(0.05):
-            sizes.append(process.memory_info().rss)
-
-    threading.Thread(target=sample, daemon=True).start()
-    try:
-        yield sizes
-    finally:
-        done.set()
+    return answers, median(seconds), max(stalls), memory.megabytes

@@ -4,13 +4,13 @@ from airflow.providers.google.cloud.hooks.bigquery import BigQueryHook
 from airflow.providers.google.cloud.operators.bigquery import BigQueryInsertJobOperator
 from airflow.sdk import DAG, task
 
-from benchmarks.settings import CONCURRENCY, LOCATION, POLL_INTERVAL
+from benchmarks.settings import CONCURRENCY, LOCATION, POLL_INTERVAL, PROJECT
 
 
 @task
 def configurations(dataset):
-    tables = BigQueryHook().get_dataset_tables(dataset_id=dataset)
-    statements = (f"EXPORT TABLE METADATA FROM {dataset}.{table['tableId']}" for table in tables)
+    tables = BigQueryHook(use_legacy_sql=False).get_client(PROJECT).list_tables(dataset)
+    statements = (f"EXPORT TABLE METADATA FROM {dataset}.{table.table_id}" for table in tables)
     return [{"query": {"query": sql, "useLegacySql": False}} for sql in statements]
 
 

@@ -1,4 +1,4 @@
-"""What a case runs, and the result that it must give. A case prepares the sandbox and returns steps; the last is timed."""
+"""What a case runs, and the result that it must give. Of the steps that a case returns, the last is timed."""
 
 import json
 from operator import attrgetter
