@@ -62,6 +62,7 @@ class ReadRecord:
     rows: tuple[int, ...]
     behind: tuple[str, ...] = ()
     idle_runs: tuple[str, ...] = ()
+    failed_runs: tuple[str, ...] = ()
 
 
 def applied_twice(write):
@@ -106,8 +107,10 @@ def wrong_end(write):
 
 
 def healthy_job_cancelled(write):
+    """Each SIGTERM or mark allows the cancelling of one job: the last that was sent before it."""
+    allowed = [job for at in write.stopped_at for job in [job for job in write.jobs if job.created <= at][-1:]]
     for job in write.jobs:
-        if job.cancel_asked and not any(job.created <= at <= job.ended for at in write.stopped_at):
+        if job.cancel_asked and job not in allowed:
             return f"{job.id} was asked to stop"
     return None
 
@@ -140,6 +143,7 @@ def judge_reads(record):
         "pointer moved back": [f"from commit {old} to {new}" for old, new in pairwise(path) if new < old],
         "pointer left behind": behind,
         "DAG runs while nothing changed": list(record.idle_runs),
+        "refresh runs that failed": list(record.failed_runs),
     }
 
 

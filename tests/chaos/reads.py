@@ -13,6 +13,7 @@ from tests.support.cluster import AIRFLOW_3
 
 CATCH_UP_SECONDS = 120
 QUIET_SECONDS = 10
+_DAGS = ("follow", "rival")
 _TABLE = "/tables/events"
 
 
@@ -28,7 +29,7 @@ class Reads:
         self._pointers, self._unread, self._seen = {}, [], 0
 
     def run(self):
-        for dag_id in ("follow", "rival"):
+        for dag_id in _DAGS:
             self.cluster.unpause(dag_id)
         self._catch_up("the table's creation")
         *bursts, last = self.stage.size.bursts
@@ -157,4 +158,5 @@ class Reads:
             rows=tuple(sorted(row["id"] for row in rows)),
             behind=tuple(self._behind),
             idle_runs=tuple(self._idle_runs),
+            failed_runs=tuple(run.run_id for dag in _DAGS for run in self.cluster.runs(dag_id=dag, state="failed")),
         )

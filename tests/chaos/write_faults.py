@@ -50,10 +50,11 @@ class WriteFaults:
             return own(request) and self.inserts[write.key][-1][1].status == 409
 
         def kill(number=signal.SIGKILL):
-            if number == signal.SIGTERM:
-                self.terminated[write.key] = time.time()
+            now = time.time()
             if stage.cluster.signal_task(number, **write.instance):
                 stage.count(kind)
+                if number == signal.SIGTERM:
+                    self.terminated[write.key] = now
 
         if write.dag_id == DOOMED:
             sandbox.fail_jobs(*_JOB_ERRORS[-1], times=1000, match=write.key)
