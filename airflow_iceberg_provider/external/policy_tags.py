@@ -48,7 +48,8 @@ def tags_by_path(columns: Schema) -> dict[str, tuple[str, ...]]:
 def inherit_tags(columns: Schema, managed: Table, uri: str) -> Schema:
     tags = tags_by_path(managed.schema)
     exported, current = ({path.lower() for path, _ in walk(schema)} for schema in (columns, managed.schema))
-    if (missing := tags.keys() - exported) and (unknown := exported - current - tags_by_path(columns).keys()):
+    certain = (exported & current) - _reused_paths(columns, managed.schema)
+    if (missing := tags.keys() - certain) and (unknown := exported - certain - tags_by_path(columns).keys()):
         raise IcebergError(
             f"{managed.id} has a policy tag on {min(missing)}, which may be the column that its export {uri} still "
             f"calls {min(unknown)}. Export the table again."
@@ -65,3 +66,15 @@ def inherit_tags(columns: Schema, managed: Table, uri: str) -> Schema:
         )
 
     return tagged(columns, "")
+
+
+def _reused_paths(exported: Schema, current: Schema) -> set[str]:
+    """Paths that may have been given to another column since the export.
+
+    A rename keeps a column's place and a new column goes last, so only a name that is used again can move right.
+    """
+    places = {column.key: place for place, column in enumerate(current)}
+    shifts = [(column, places.get(column.key, place) - place) for place, column in enumerate(exported)]
+    if all(shift <= 0 for _, shift in shifts):
+        return set()
+    return {path.lower() for path, _ in walk(column for column, shift in shifts if shift)}

@@ -14,7 +14,7 @@ from airflow_iceberg_provider.model.errors import AlreadyExists, IcebergError, I
 from airflow_iceberg_provider.model.ids import ConnectionId, TableId
 from airflow_iceberg_provider.model.jobs import JobRef
 from airflow_iceberg_provider.model.labels import MAX_LABELS
-from airflow_iceberg_provider.model.schema import Schema, walk
+from airflow_iceberg_provider.model.schema import Schema, by_key, walk
 from airflow_iceberg_provider.model.sql import quote_string
 from airflow_iceberg_provider.model.tables import Resource, Table
 
@@ -60,7 +60,8 @@ def patch(cloud: Cloud, table: Table, uri: str, plan: Plan, labels: Labels, sett
         "externalDataConfiguration": configuration | {"sourceUris": [uri]},
         "labels": {key: value for key, value in labels.items() if value or key in table.labels},
     }
-    return cloud.bigquery.patch_table(table, changes | settings | _schema(plan), autodetect_schema=plan.detect)
+    changes |= settings | _schema(plan, table.schema)
+    return cloud.bigquery.patch_table(table, changes, autodetect_schema=plan.detect)
 
 
 def verify(cloud: Cloud, written: Table, plan: Plan) -> Table:
@@ -71,7 +72,7 @@ def verify(cloud: Cloud, written: Table, plan: Plan) -> Table:
     if table.labels != written.labels or _has_columns(table, plan.columns):
         # Other labels mean a later refresh, which checks its own work.
         return table
-    table = cloud.bigquery.patch_table(table, _schema(Plan(plan.columns, send=True)))
+    table = cloud.bigquery.patch_table(table, _schema(Plan(plan.columns, send=True), table.schema))
     if not _has_columns(table, plan.columns):
         found = ", ".join(f"{column.name} {column.type_sql}" for column in table.schema)
         raise IcebergError(f"BigQuery did not take the new schema of {table.id}, which still has {found}. Check it.")
@@ -89,8 +90,21 @@ def _has_columns(table: Table, columns: Schema) -> bool:
     )
 
 
-def _schema(plan: Plan) -> Resource:
-    return {"schema": {"fields": [column.to_resource() for column in plan.columns or ()]}} if plan.send else {}
+def _schema(plan: Plan, before: Schema = ()) -> Resource:
+    def fields(columns: Schema, existing: Schema) -> list[Resource]:
+        known = by_key(existing)
+        resources = []
+        for column in columns:
+            resource, old = column.to_resource(), known.get(column.key, column)
+            # BigQuery keeps a tag or a description that a patch leaves out, even once the name is another column's.
+            if old.policy_tags:
+                resource.setdefault("policyTags", {"names": []})
+            if old.description:
+                resource.setdefault("description", "")
+            resources.append(resource | ({"fields": fields(column.fields, old.fields)} if column.fields else {}))
+        return resources
+
+    return {"schema": {"fields": fields(plan.columns or (), before)}} if plan.send else {}
 
 
 def _require_connection_for_tags(table_id: TableId, configuration: Resource, plan: Plan) -> None:
