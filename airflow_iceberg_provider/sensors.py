@@ -83,11 +83,11 @@ class BigQueryIcebergMetadataSensor(BigQueryIcebergSourceOperator, BaseSensorOpe
         self.subscription = subscription
         self.refresh = refresh
         self._waiting: tuple[Watch, Attempt, Hold] | None = None
-        self._resumed = False
+        self._event: Mapping[str, Any] | None = None
 
     def execute(self, context: Context, event: Mapping[str, Any] | None = None) -> Any:
         deadline = event["deadline"] if event else time.time() + self.timeout
-        self._resumed = event is not None
+        self._event = event
         try:
             return super().execute(context)
         except _Waiting:
@@ -133,8 +133,10 @@ class BigQueryIcebergMetadataSensor(BigQueryIcebergSourceOperator, BaseSensorOpe
         from airflow_iceberg_provider.external.sensing import sensed
 
         watch, attempt, hold = self._waiting = self._waiting or self._prepare(context)
+        # The trigger may have seen in an audit what the usual look cannot. A rescheduled task has no last look.
+        outcomes = watch.look((self._event or {}).get("tables") or None, time.time() - self.poke_interval)
         result = sensed(
-            watch.look(), hold, time.time(), attempt if self.refresh else None, self.external_dataset is not None
+            outcomes, hold, time.time(), attempt if self.refresh else None, self.external_dataset is not None
         )
         if result is None:
             self.log.info("Nothing new in %s.", self.source)
@@ -156,7 +158,7 @@ class BigQueryIcebergMetadataSensor(BigQueryIcebergSourceOperator, BaseSensorOpe
                 # A hold that outlasted the timeout would fail every run.
                 hold = Hold.after_run(*times, run.state == "failed", self.poke_interval, self.timeout / 2, many)
         watch = self.build_hook().watch(**self.arguments(*_WATCHED))
-        return watch, current_attempt(context, resumed=self._resumed), hold
+        return watch, current_attempt(context, resumed=self._event is not None), hold
 
     def _timed_out(self) -> BaseException:
         message = f"Sensor has timed out: {self.source} had nothing new within {self.timeout:g} seconds."

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import logging
+import time
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, TypeVar
 
 from airflow_iceberg_provider.cloud.parallel import in_parallel
+from airflow_iceberg_provider.external.audits import in_refresh
 from airflow_iceberg_provider.external.finding import Finding
 from airflow_iceberg_provider.external.pointer import Pointer
 from airflow_iceberg_provider.external.refresh import RefreshOptions, refresh_table
@@ -30,13 +32,13 @@ Outcome = TypeVar("Outcome")
 class MemberSource(FolderSource):
     """A warehouse's table. Its name was derived, so a table that has the name may be somebody else's."""
 
-    def look(self, pointer: Pointer | None, now: float | None = None) -> Finding:
+    def look(self, pointer: Pointer | None, now: float | None = None, in_full: bool = False) -> Finding:
         if pointer and not pointer.uri.startswith(self.name):
             raise Refused(
                 f"The table for {self} already reads {pointer.uri}, in another folder. "
                 "Drop the table, or leave this folder out with exclude."
             )
-        return super().look(pointer, now)
+        return super().look(pointer, now, in_full)
 
 
 def for_each_table(
@@ -74,11 +76,12 @@ def refresh_dataset(
 
     def refresh(source: MemberSource, table: TableId) -> Result:
         try:
-            return refresh_table(source, table, options, attempt)
+            return refresh_table(source, table, options, attempt, in_refresh(table.table, len(folders), began))
         except NoMetadata:
             # A managed table before its first export.
             return Result(str(table))
 
+    began = time.time()
     # One clear error, if the dataset is missing.
     cloud.bigquery.dataset_location(dataset)
     folders = warehouse.discover(cloud.storage, limit)

@@ -8,6 +8,7 @@ from airflow_iceberg_provider.external.choice import Candidate
 from airflow_iceberg_provider.external.pointer import MetadataFile, Pointer
 from airflow_iceberg_provider.model.errors import Refused
 from airflow_iceberg_provider.model.filenames import Version, basename, dirname, is_export
+from airflow_iceberg_provider.model.tables import Table
 
 
 @dataclass(frozen=True)
@@ -21,6 +22,8 @@ class Finding:
     wait: float = 0
     # The source has no metadata file at all. A watcher waits for one, and a refresh fails.
     empty: bool = False
+    # The managed table that was given as the source.
+    managed: Table | None = None
 
 
 def is_other_table(file: MetadataFile, uuid: str | None) -> bool:

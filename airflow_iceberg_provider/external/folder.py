@@ -39,12 +39,12 @@ class Folder:
     def holds(self, uri: str) -> bool:
         return dirname(uri) == str(self.uri)
 
-    def look(self, pointer: Pointer | None, settle_time: float, now: float) -> Finding | None:
+    def look(self, pointer: Pointer | None, settle_time: float, now: float, in_full: bool = False) -> Finding | None:
         """``None`` if the folder has no metadata file, not even a stub."""
         self._read, self._read_before = {}, self._read
         for _ in range(_LISTINGS):
             try:
-                return self._look(pointer, settle_time, now)
+                return self._look(pointer, settle_time, now, in_full)
             except _Vanished:
                 continue
         raise Unavailable(f"The files in {self.uri} were deleted faster than they could be read, {_LISTINGS} times.")
@@ -63,8 +63,8 @@ class Folder:
         pointer = Pointer.from_labels(file.uri, labels)
         return pointer if pointer.generation == file.generation else None
 
-    def _look(self, pointer: Pointer | None, settle_time: float, now: float) -> Finding | None:
-        files = self._near(pointer) if pointer and self.holds(pointer.uri) else None
+    def _look(self, pointer: Pointer | None, settle_time: float, now: float, in_full: bool) -> Finding | None:
+        files = self._near(pointer) if pointer and self.holds(pointer.uri) and not in_full else None
         if files is None:
             objects = self._list(EVERYTHING)
             if not (files := _candidates(objects)):

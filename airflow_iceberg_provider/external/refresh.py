@@ -8,12 +8,13 @@ import time
 from dataclasses import dataclass, replace
 
 from airflow_iceberg_provider.external import publish
+from airflow_iceberg_provider.external.audits import Audit
 from airflow_iceberg_provider.external.columns import as_fields, evolve
 from airflow_iceberg_provider.external.files import published_file
 from airflow_iceberg_provider.external.patience import Patience
 from airflow_iceberg_provider.external.plan import Plan, check_breaking
 from airflow_iceberg_provider.external.pointer import TASK, MetadataFile, Pointer, labels_for
-from airflow_iceberg_provider.external.policy_tags import exporting_table, inherit_tags
+from airflow_iceberg_provider.external.policy_tags import exporting_table
 from airflow_iceberg_provider.external.sources import Source
 from airflow_iceberg_provider.external.standing import Standing, read_standing
 from airflow_iceberg_provider.model.arguments import choice
@@ -21,6 +22,7 @@ from airflow_iceberg_provider.model.errors import AlreadyExists, IcebergError, P
 from airflow_iceberg_provider.model.ids import ConnectionId, TableId
 from airflow_iceberg_provider.model.jobs import Attempt
 from airflow_iceberg_provider.model.results import Result
+from airflow_iceberg_provider.model.schema import Schema
 from airflow_iceberg_provider.model.tables import Resource, Table
 
 log = logging.getLogger(__name__)
@@ -46,13 +48,15 @@ class RefreshOptions:
         return cls(connection_id or None, require_partition_filter, fail)
 
 
-def refresh_table(source: Source, table_id: TableId, options: RefreshOptions, attempt: Attempt) -> Result:
+def refresh_table(
+    source: Source, table_id: TableId, options: RefreshOptions, attempt: Attempt, audit: Audit = Audit.ALL
+) -> Result:
     """``changed`` is true also when an earlier try of ``attempt``'s task made the change."""
     refresh, patience = _Refresh(source, table_id, options, attempt), Patience()
     for race in range(_RACES):
-        standing = read_standing(source, table_id, patience.now)
+        standing = read_standing(source, table_id, patience.now, audit)
         while patience.waits_for(standing.finding, standing.pointer):
-            standing = read_standing(source, table_id, patience.now)
+            standing = read_standing(source, table_id, patience.now, audit)
         try:
             return refresh.apply(standing)
         except (PreconditionFailed, AlreadyExists):
@@ -98,14 +102,14 @@ class _Refresh:
             result, table = self._move(standing, file, result)
             log.info("%s now reads %s. %s", self.id, file.uri, "; ".join(result.schema_changes))
         elif standing.table and standing.pointer and not standing.finding.empty:
-            result, table = self._stay(standing.table, standing.pointer, result)
+            result, table = self._stay(standing.table, standing.pointer, standing.retagged, result)
         else:
             raise self.source.empty()
         return replace(result, schema=table.schema, inputs=(str(self.source),))
 
     def _move(self, standing: Standing, file: MetadataFile, result: Result) -> tuple[Result, Table]:
         table = standing.table
-        plan = standing.plan(self.cloud, file, exporting_table(self.cloud, file.uri))
+        plan = standing.plan(self.cloud, file, standing.finding.managed or exporting_table(self.cloud, file.uri))
         if table and self.options.fail_on_breaking_change:
             check_breaking(table, file, plan)
         repair = standing.pointer is not None and standing.pointer.is_at(file.uri, file.generation, file.created)
@@ -123,13 +127,11 @@ class _Refresh:
             result = replace(result, schema_changes=tuple(change.text for change in detected))
         return result, written
 
-    def _stay(self, table: Table, pointer: Pointer, result: Result) -> tuple[Result, Table]:
+    def _stay(self, table: Table, pointer: Pointer, retagged: Schema | None, result: Result) -> tuple[Result, Table]:
         """The file is the same, but a setting or the managed table's tags may be new."""
-        managed = exporting_table(self.cloud, pointer.uri)
-        columns = inherit_tags(table.schema, managed, pointer.uri) if managed else table.schema
         changed = _may_have_changed(self.attempt, pointer)
-        if (settings := self._settings(table)) or columns != table.schema:
-            plan = Plan(columns, send=columns != table.schema)
+        if (settings := self._settings(table)) or retagged:
+            plan = Plan(retagged or table.schema, send=bool(retagged))
             table = publish.patch(self.cloud, table, pointer.uri, plan, {TASK: self.attempt.digest}, settings)
             table, changed = publish.verify(self.cloud, table, plan), True
         if pointer.confirmed is None and (file := published_file(self.cloud, pointer)):

@@ -6,10 +6,11 @@ import logging
 import re
 import time
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import TYPE_CHECKING
 
+from airflow_iceberg_provider.external.audits import is_quiet
 from airflow_iceberg_provider.external.choice import Tie
 from airflow_iceberg_provider.external.files import published_file, read_file
 from airflow_iceberg_provider.external.finding import Finding, is_other_table, is_rival, is_step_back, replaced
@@ -63,9 +64,10 @@ class Source:
     def __str__(self) -> str:
         return self.name
 
-    def look(self, pointer: Pointer | None, now: float | None = None) -> Finding:
+    def look(self, pointer: Pointer | None, now: float | None = None, in_full: bool = False) -> Finding:
         """What the source holds beyond ``pointer``. Raises if that is another table, unless told to follow it."""
-        finding = self._find(pointer, time.time() if now is None else now)
+        now = time.time() if now is None else now
+        finding = self._find_in_full(pointer, now) if in_full else self._find(pointer, now)
         if pointer and finding.ahead and not self.options.follow_replaced:
             uuid = pointer.uuid or self._published_uuid(pointer)
             if is_other_table(finding.ahead, uuid):
@@ -98,6 +100,9 @@ class Source:
     def _find(self, pointer: Pointer | None, now: float) -> Finding:
         raise NotImplementedError
 
+    def _find_in_full(self, pointer: Pointer | None, now: float) -> Finding:
+        return self._find(pointer, now)
+
     def _published_uuid(self, pointer: Pointer) -> str | None:
         file = published_file(self.cloud, pointer)
         return file.metadata.uuid if file and file.metadata else None
@@ -120,10 +125,16 @@ class FolderSource(Source):
     def may_hold(self, uri: GcsUri) -> bool:
         return any(folder.holds(str(uri)) for folder in self._folders)
 
-    def _find(self, pointer: Pointer | None, now: float) -> Finding:
+    def _find_in_full(self, pointer: Pointer | None, now: float) -> Finding:
+        """Narrow ranges miss a long jump in the numbering, and a new table whose first files are gone."""
+        finding = self._find(pointer, now)
+        stuck = pointer and finding == Finding() and is_quiet(pointer.modified, now)
+        return self._find(pointer, now, in_full=True) if stuck else finding
+
+    def _find(self, pointer: Pointer | None, now: float, in_full: bool = False) -> Finding:
         own = [folder for folder in self._folders if pointer and folder.holds(pointer.uri)]
         for folder in own or self._folders:
-            if finding := folder.look(pointer, self.options.settle_time, now):
+            if finding := folder.look(pointer, self.options.settle_time, now, in_full):
                 return finding if own else self._unless_older(finding, pointer)
         return Finding(empty=True)
 
@@ -162,7 +173,7 @@ class BigQuerySource(Source):
         table = self.cloud.bigquery.get_table(self._table)
         if table.kind == MANAGED:
             exports = Folder(self.cloud.storage, table.storage_uri / "metadata/")
-            return exports.look(pointer, self.options.settle_time, now) or Finding(empty=True)
+            return replace(exports.look(pointer, self.options.settle_time, now) or Finding(empty=True), managed=table)
         options = table.resource["externalCatalogTableOptions"] if table.kind == METASTORE else {}
         parameters = options.get("parameters") or {}
         if parameters.get("table_type", "").lower() != "iceberg" or not parameters.get("metadata_location"):

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from airflow_iceberg_provider.cloud.parallel import in_parallel
+from airflow_iceberg_provider.external.audits import Audit
 from airflow_iceberg_provider.external.datasets import for_each_table
 from airflow_iceberg_provider.external.pointer import Pointer
 from airflow_iceberg_provider.external.sources import FolderSource, Source, SourceOptions
@@ -76,11 +77,13 @@ def _own_folder(cloud: Cloud, table: Table, options: SourceOptions | None = None
 
 
 def _status(source: Source, table_id: TableId) -> Status:
-    standing = read_standing(source, table_id)
+    standing = read_standing(source, table_id, audit=Audit.ALL)
     finding, name = standing.finding, str(table_id)
     uri = standing.pointer.uri if standing.pointer else None
     if finding.empty and uri:
         raise source.empty()
+    if standing.retagged:
+        return Status(name, "behind", uri, uri, schema_changes=("added policy tags",))
     if finding.ahead is None:
         if finding.pending:
             return Status(name, "settling", uri, finding.pending.uri, finding.pending.created)

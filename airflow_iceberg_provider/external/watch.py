@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
+import time
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 from typing import TYPE_CHECKING, Protocol
 
+from airflow_iceberg_provider.external.audits import Audit, had_turn
 from airflow_iceberg_provider.external.datasets import for_each_table, refresh_dataset
 from airflow_iceberg_provider.external.files import published_file
 from airflow_iceberg_provider.external.finding import Finding, is_step_back
@@ -32,8 +34,11 @@ Standings = dict[str, Standing | IcebergError]
 
 
 class Watch(Protocol):
-    def look(self, names: Collection[str] | None = None) -> Standings:
-        """Where each table stands, or only those called ``names``."""
+    def look(self, names: Collection[str] | None = None, since: float | None = None) -> Standings:
+        """Where each table stands, or at least those called ``names``.
+
+        These are audited, as is each table that has had its turn ``since`` the last look.
+        """
 
     def concerned(self, file: GcsUri) -> str | None:
         """The name of the table that a new metadata file may belong to."""
@@ -50,9 +55,12 @@ class TableWatch:
         self.name = str(table or source)
         self._after = _parse_after(after) if after else None
 
-    def look(self, names: Collection[str] | None = None) -> Standings:
+    def look(self, names: Collection[str] | None = None, since: float | None = None) -> Standings:
+        audit = _audit(self.name, names, since)
         try:
-            return {self.name: read_standing(self.source, self.table) if self.table else self._look_after()}
+            if self.table is None:
+                return {self.name: self._look_after(audit is Audit.ALL)}
+            return {self.name: read_standing(self.source, self.table, audit=audit)}
         except IcebergError as error:
             return {self.name: error}
 
@@ -64,8 +72,8 @@ class TableWatch:
             raise InvalidArgument("A refresh needs external_table or external_dataset.")
         return refresh_table(self.source, self.table, options, attempt)
 
-    def _look_after(self) -> Standing:
-        after, finding = self._after, self.source.look(self._after)
+    def _look_after(self, in_full: bool) -> Standing:
+        after, finding = self._after, self.source.look(self._after, in_full=in_full)
         # A table goes back when its file vanishes, but an earlier file is never after another.
         if after and finding.ahead and is_step_back(finding.ahead, after, published_file(self.source.cloud, after)):
             finding = replace(finding, ahead=None)
@@ -83,14 +91,16 @@ class DatasetWatch:
         self.limit = limit
         self._folders: dict[str, GcsUri | IcebergError] = {}
 
-    def look(self, names: Collection[str] | None = None) -> Standings:
+    def look(self, names: Collection[str] | None = None, since: float | None = None) -> Standings:
         if names is not None and self._folders.keys() >= set(names):
-            return self._read(list(names))
+            return self._read(dict.fromkeys(names, Audit.ALL))
         try:
             idle = self._sweep()
         except IcebergError as error:
             return {str(self.dataset): error}
-        return idle | self._read([name for name in self._folders if name not in idle])
+        # A copy, because a notification can add a table meanwhile.
+        audits = {name: _audit(name, names, since) for name in self._folders.copy()}
+        return idle | self._read({name: a for name, a in audits.items() if name not in idle or a is Audit.ALL})
 
     def concerned(self, file: GcsUri) -> str | None:
         if (folder := self.warehouse.table_of(file)) is None:
@@ -117,13 +127,21 @@ class DatasetWatch:
         self._folders = self.warehouse.discover(self.cloud.storage, self.limit, is_idle)
         return {
             name: Standing(self.dataset.table(name), None, idle[folder], Finding())
-            for name, folder in self._folders.items()
+            for name, folder in self._folders.copy().items()
             if isinstance(folder, GcsUri) and folder in idle
         }
 
-    def _read(self, names: list[str]) -> Standings:
-        folders = {name: self._folders[name] for name in names}
-        return for_each_table(self.cloud, self.dataset, folders, self.options, self.limit, read_standing)
+    def _read(self, audits: Mapping[str, Audit]) -> Standings:
+        def read(source: Source, table: TableId) -> Standing:
+            return read_standing(source, table, audit=audits[table.table])
+
+        folders = {name: self._folders[name] for name in audits}
+        return for_each_table(self.cloud, self.dataset, folders, self.options, self.limit, read)
+
+
+def _audit(name: str, names: Collection[str] | None, since: float | None) -> Audit:
+    due = name in (names or ()) or (since is not None and had_turn(name, since, time.time()))
+    return Audit.ALL if due else Audit.NONE
 
 
 def parse_watch(

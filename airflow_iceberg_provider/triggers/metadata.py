@@ -121,17 +121,18 @@ class BigQueryIcebergSensorTrigger(BigQueryIcebergBaseTrigger):
     async def run(self) -> AsyncIterator[TriggerEvent]:
         from airflow_iceberg_provider.triggers.polling import Poller
 
+        due: list[str] = []
         with Poller(self.hook, self._watch, self.poke_interval, self.subscription) as poller:
             while look := await poller.next_look(self.deadline):
                 from airflow_iceberg_provider.external.alarms import Hold
                 from airflow_iceberg_provider.external.sensing import release_times
 
                 releases = release_times(look.outcomes, Hold(*self.hold))
-                if any(when <= time.time() for when in releases.values()):
+                if due := [name for name, when in releases.items() if when <= time.time()]:
                     break
                 for name, when in releases.items():
                     poller.visit(name, when)
-        yield TriggerEvent({"deadline": self.deadline})
+        yield TriggerEvent({"deadline": self.deadline, "tables": due[:_NAMED_TABLES]})
 
 
 def _storable(arguments: Mapping[str, Any]) -> dict[str, Any]:

@@ -45,6 +45,7 @@ class Poller:
         self._watch: Watch | None = None
         self._subscription: Subscription | None = None
         self._listener: asyncio.Task[None] | None = None
+        self._last_sweep: float | None = None
         self._next_sweep = 0.0
         # Tables to look at before the next sweep, and when.
         self._visits: dict[str, float] = {}
@@ -86,6 +87,7 @@ class Poller:
             pool.forget(self._hook)
             self._watch = None
         if whole:
+            self._last_sweep = now
             # A sweep that outlasts the interval still leaves the processor to others.
             self._next_sweep = max(now + self._interval, time.time() + self._interval / 2)
         for name, outcome in outcomes.items():
@@ -102,7 +104,7 @@ class Poller:
     def _look(self, names: Collection[str] | None) -> Mapping[str, Standing | Exception]:
         try:
             self._watch = self._watch or self._hook.watch(**self._arguments)
-            return self._watch.look(names)
+            return self._watch.look(names, self._last_sweep)
         except Exception as error:
             # Airflow would start a watcher that raised again at once, for ever.
             return {"the source": error}

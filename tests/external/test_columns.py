@@ -102,8 +102,11 @@ def test_tags_and_descriptions_follow_a_rename_in_the_same_patch(sandbox, table,
         sandbox.delete(table.log[0])
     sandbox.requests.clear()
     refresh()
-    assert len(patches(sandbox)) == 1
+    (patch,) = patches(sandbox)
     assert external.tags == {"title": PII}
+    # BigQuery would keep on the new column what the patch left out.
+    reused = patch.json["schema"]["fields"][2]
+    assert (reused["policyTags"], reused["description"]) == ({"names": []}, "")
     assert [column.description for column in external.table.schema] == ["", "Who", ""]
 
 
@@ -192,6 +195,36 @@ class TestManagedTags:
         managed.export()
         refresh(self.SOURCE)
         assert external.tags == {"tax_id": PII}
+
+    def test_a_managed_source_needs_no_stub_for_them(self, sandbox, managed, refresh, external):
+        sandbox.delete("gs://lake/orders/metadata/v0.metadata.json")
+        refresh(self.SOURCE)
+        assert external.tags == {"ssn": PII}
+
+    @pytest.mark.parametrize(
+        "changes",
+        [
+            ["RENAME COLUMN ssn TO raw", "ADD COLUMN ssn STRING"],
+            ["RENAME COLUMN id TO spare", "RENAME COLUMN ssn TO id", "RENAME COLUMN spare TO ssn"],
+        ],
+        ids=["reused", "swapped"],
+    )
+    def test_a_name_given_to_another_column_never_exposes_the_first(self, sandbox, managed, refresh, external, changes):
+        for change in changes:
+            sandbox.query(f"ALTER TABLE lake.orders {change}")
+        with pytest.raises(IcebergError, match="Export the table again"):
+            refresh(self.SOURCE)
+        managed.export()
+        refresh(self.SOURCE)
+        assert external.tags == managed.tags
+
+    def test_a_watcher_fires_for_a_new_tag_alone(self, managed, refresh, look):
+        refresh(self.SOURCE)
+        assert not look(self.SOURCE).behind
+        managed.annotate("id", SECRET)
+        assert look(self.SOURCE).behind
+        refresh(self.SOURCE)
+        assert not look(self.SOURCE).behind
 
     def test_a_table_that_could_not_have_them_is_refused(self, sandbox, managed, refresh):
         with pytest.raises(Refused, match="BigLake"):
