@@ -39,10 +39,10 @@ SETTINGS = {
     "triggerer.triggerer_health_check_threshold": 5,
 }
 if AIRFLOW_3:
-    SETTINGS |= {"dag_processor.min_file_process_interval": 600, "workers.execution_api_timeout": 30}
-    SETTINGS |= {"scheduler.task_instance_heartbeat_timeout": 90}
+    SETTINGS |= {"scheduler.task_instance_heartbeat_timeout": 90, "workers.execution_api_timeout": 30}
 else:
-    SETTINGS |= {"scheduler.min_file_process_interval": 600, "scheduler.zombie_detection_interval": 1}
+    # A continuous DAG whose run ended while it was paused gets its next one only at a parse.
+    SETTINGS |= {"scheduler.min_file_process_interval": 15, "scheduler.zombie_detection_interval": 1}
     SETTINGS |= {"scheduler.scheduler_zombie_task_threshold": 90, "scheduler.schedule_after_task_execution": False}
 
 
