@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import replace
+from itertools import count
 
 from airflow_iceberg_provider.sandbox.api import not_implemented
 from airflow_iceberg_provider.sandbox.bigquery.catalog import Table
@@ -15,7 +16,7 @@ from airflow_iceberg_provider.sandbox.bigquery.clauses import (
 )
 from airflow_iceberg_provider.sandbox.bigquery.ddl import check_outside_transaction, ddl_result
 from airflow_iceberg_provider.sandbox.bigquery.errors import invalid_query
-from airflow_iceberg_provider.sandbox.bigquery.fields import Field, find_field
+from airflow_iceberg_provider.sandbox.bigquery.fields import Field
 from airflow_iceberg_provider.sandbox.bigquery.lexer import Tokens
 from airflow_iceberg_provider.sandbox.bigquery.queries import Scope
 from airflow_iceberg_provider.sandbox.bigquery.results import Result
@@ -41,7 +42,7 @@ def alter_table(tokens: Tokens, scope: Scope) -> Result:
     tokens.expect_end()
     if "RENAME COLUMN" in actions and len(set(actions)) > 1:
         raise invalid_query("RENAME COLUMN cannot be used with other ALTER TABLE actions in one statement")
-    new = checked(alteration.table)
+    new = checked(replace(alteration.table, fields=tuple(alteration.fields.values())))
     session.count_update(new)
     if new != old:
         session.save(new)
@@ -53,6 +54,10 @@ class _Alteration:
         self._tokens = tokens
         self._session = session
         self.table = table
+        # Kept apart from the table, so that an action costs the same however many columns there are.
+        self.fields = dict(enumerate(table.fields))
+        self._places = {field.name.lower(): place for place, field in self.fields.items()}
+        self._free_places = count(len(table.fields))
 
     def apply(self) -> str:
         """Take the next action, and give its name."""
@@ -81,17 +86,17 @@ class _Alteration:
         field = parse_column(self._tokens, self._session)
         if field.mode == "REQUIRED":
             raise invalid_query(f"Cannot add required fields to an existing schema. (field: {field.name})")
-        if find_field(self.table.fields, field.name) is None:
-            self.table = replace(self.table, fields=(*self.table.fields, field))
+        if self._find(field.name) is None:
+            self._put(next(self._free_places), field)
         elif not if_not_exists:
             raise invalid_query(f"Column already exists: {field.name}")
 
     def _drop(self) -> None:
         if field := self._existing():
             self._refuse_layout_column(field, "dropped")
-            if len(self.table.fields) == 1:
+            if len(self.fields) == 1:
                 raise invalid_query(f"Cannot drop {field.name}, the last column of the table.")
-            self._swap(field)
+            del self.fields[self._places.pop(field.name.lower())]
 
     def _rename(self) -> None:
         field = self._existing()
@@ -99,7 +104,7 @@ class _Alteration:
         name = self._tokens.identifier()
         if field:
             self._refuse_layout_column(field, "renamed")
-            if find_field(self.table.fields, name) not in (None, field):
+            if self._find(name) not in (None, field):
                 raise invalid_query(f"Column already exists: {name}")
             self._swap(field, replace(field, name=name))
 
@@ -150,7 +155,7 @@ class _Alteration:
         if_exists = self._tokens.take("IF EXISTS")
         self._refuse_nested()
         name = self._tokens.identifier()
-        field = find_field(self.table.fields, name)
+        field = self._find(name)
         if field is None and not if_exists:
             raise invalid_query(f"Column not found: {name}")
         return field
@@ -163,9 +168,14 @@ class _Alteration:
         if field.name.lower() in map(str.lower, [self.table.partition_column or "", *self.table.cluster_columns]):
             raise invalid_query(f"Column {field.name} cannot be {verb}: it is a partitioning or clustering column.")
 
-    def _swap(self, old: Field, *new: Field) -> None:
-        index = self.table.fields.index(old)
-        self.table = replace(self.table, fields=(*self.table.fields[:index], *new, *self.table.fields[index + 1 :]))
+    def _find(self, name: str) -> Field | None:
+        return self.fields.get(self._places.get(name.lower(), -1))
+
+    def _swap(self, old: Field, new: Field) -> None:
+        self._put(self._places.pop(old.name.lower()), new)
+
+    def _put(self, place: int, field: Field) -> None:
+        self.fields[place], self._places[field.name.lower()] = field, place
 
 
 def _holds(old: Field, new: Field) -> bool:

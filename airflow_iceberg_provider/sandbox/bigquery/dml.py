@@ -14,7 +14,7 @@ from airflow_iceberg_provider.sandbox.bigquery.arrays import by_name, concat, pl
 from airflow_iceberg_provider.sandbox.bigquery.assignment import adapt
 from airflow_iceberg_provider.sandbox.bigquery.datafiles import write_rows
 from airflow_iceberg_provider.sandbox.bigquery.errors import invalid_query
-from airflow_iceberg_provider.sandbox.bigquery.fields import Field, Fields, find_field
+from airflow_iceberg_provider.sandbox.bigquery.fields import Field, Fields, field_finder, find_field
 from airflow_iceberg_provider.sandbox.bigquery.queries import Scope, aliased, path_of
 from airflow_iceberg_provider.sandbox.bigquery.results import Result
 
@@ -50,6 +50,7 @@ class _Change:
         self.table = scope.session.table(scope.session.table_id(path_of(self._node)))
         if not self.table.holds_rows:
             raise invalid_query("DML statements are only supported over tables that have data stored in BigQuery.")
+        self._find_column = field_finder(self.table.fields)
         scope.refer(self.table)
         if not isinstance(statement, exp.Insert):
             scope.check_partition_filter(self.table, self._node)
@@ -125,15 +126,15 @@ class _Change:
         return {"inserted": inserted, "updated": updated, "deleted": len(touched) - updated}
 
     def _columns(self, listed: list[exp.Expr]) -> Fields:
-        columns: list[Field] = []
+        columns: dict[str, Field] = {}
         for name in listed:
-            column = find_field(self.table.fields, name.name)
+            column = self._find_column(name.name)
             if column is None:
                 raise invalid_query(f"Column {name.name} is not present in table {'.'.join(self.table.id)}")
-            if column in columns:
+            if column.name in columns:
                 raise invalid_query(f"INSERT has columns with duplicate name: {name.name}")
-            columns.append(column)
-        return tuple(columns) or self.table.fields
+            columns[column.name] = column
+        return tuple(columns.values()) or self.table.fields
 
     def _uniform_rows(self, values: exp.Values, columns: Fields) -> list[exp.Expr]:
         """One query for each run of rows whose values have the same types, since DuckDB would unify any others."""
@@ -160,23 +161,23 @@ class _Change:
             raise invalid_query("Update item assigned more than once")
         values = self._touch(rows, [item.expression for item in assignments], tuple(field for _, field in targets))
         updated = self._rows.take(values.column(0))
+        schema, arrays = updated.schema, updated.columns
         for (path, _), column in zip(targets, values.columns[1:], strict=True):
-            index = updated.schema.get_field_index(path[0])
-            changed = replace_member(plain(updated.column(index)), self.table.fields[index], path[1:], plain(column))
-            updated = updated.set_column(index, updated.field(index), changed)
-        self._updated.append(updated)
+            index = schema.get_field_index(path[0])
+            arrays[index] = replace_member(plain(arrays[index]), self.table.fields[index], path[1:], plain(column))
+        self._updated.append(pa.Table.from_arrays(arrays, schema=schema))
 
     def _assigned(self, target: exp.Expr) -> tuple[list[str], Field]:
         names = [part.name for part in target.parts] if isinstance(target, (exp.Column, exp.Dot)) else [target.sql()]
         if len(names) > 1 and names[0].lower() == self._target.alias.lower():
             del names[0]
-        path, field = [], Field("", "STRUCT", fields=self.table.fields)
+        path: list[Field] = []
         for name in names:
-            member = None if field.repeated else find_field(field.fields, name)
-            if member is None:
+            field = find_field(path[-1].fields, name) if path else self._find_column(name)
+            if field is None or (path and path[-1].repeated):
                 raise invalid_query(f"Unrecognized name: {name}")
-            path.append((field := member).name)
-        return path, field
+            path.append(field)
+        return [field.name for field in path], path[-1]
 
     def _touch(self, rows: exp.Select, values: list[exp.Expr], columns: Fields) -> pa.Table:
         found = self._scope.values(rows.select(exp.column(_ROW.name), *values), (_ROW, *columns))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import unicodedata
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from itertools import count
 
@@ -157,6 +157,12 @@ def arrow_schema(fields: Iterable[Field]) -> pa.Schema:
 
 def find_field(fields: Iterable[Field], name: str) -> Field | None:
     return next((field for field in fields if field.name.lower() == name.lower()), None)
+
+
+def field_finder(fields: Fields) -> Callable[[str], Field | None]:
+    """`find_field` for many names, without a pass over the fields for each."""
+    index = {field.name.lower(): field for field in reversed(fields)}
+    return lambda name: index.get(name.lower())
 
 
 def walk(fields: Fields) -> Iterator[Field]:

@@ -11,7 +11,7 @@ from airflow_iceberg_provider.sandbox.bigquery.arrays import by_name, reshape
 from airflow_iceberg_provider.sandbox.bigquery.catalog import Table
 from airflow_iceberg_provider.sandbox.bigquery.datafiles import write_rows
 from airflow_iceberg_provider.sandbox.bigquery.errors import duplicate, invalid
-from airflow_iceberg_provider.sandbox.bigquery.fields import Fields, find_field
+from airflow_iceberg_provider.sandbox.bigquery.fields import Fields, field_finder
 from airflow_iceberg_provider.sandbox.bigquery.names import TableId
 from airflow_iceberg_provider.sandbox.bigquery.results import Result
 from airflow_iceberg_provider.sandbox.bigquery.session import Session
@@ -76,11 +76,12 @@ def _write(
 
 
 def _check_fits(mismatch: str, fields: Fields, columns: Fields, parent: str = "") -> None:
+    find_loaded, find_column = field_finder(fields), field_finder(columns)
     for column in columns:
-        if column.mode == "REQUIRED" and find_field(fields, column.name) is None:
+        if column.mode == "REQUIRED" and find_loaded(column.name) is None:
             raise invalid(f"{mismatch} Field {parent}{column.name} is missing in new schema")
     for field in fields:
-        name, target = parent + field.name, find_field(columns, field.name)
+        name, target = parent + field.name, find_column(field.name)
         if target is None:
             raise invalid(f"{mismatch} Cannot add fields (field: {name})")
         if field.type != target.type:

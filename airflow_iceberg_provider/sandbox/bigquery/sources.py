@@ -9,7 +9,13 @@ import pyarrow as pa
 from airflow_iceberg_provider.sandbox.api import Resource, not_implemented
 from airflow_iceberg_provider.sandbox.bigquery.arrays import by_name, concat, reshape
 from airflow_iceberg_provider.sandbox.bigquery.errors import invalid, not_found
-from airflow_iceberg_provider.sandbox.bigquery.fields import Fields, check_fields, find_field, parse_schema
+from airflow_iceberg_provider.sandbox.bigquery.fields import (
+    Fields,
+    check_fields,
+    field_finder,
+    find_field,
+    parse_schema,
+)
 from airflow_iceberg_provider.sandbox.bigquery.hive import partition_columns
 from airflow_iceberg_provider.sandbox.bigquery.parquet import read_parquet
 from airflow_iceberg_provider.sandbox.storage import Storage, split_uri
@@ -75,8 +81,9 @@ def read_source(storage: Storage, configuration: Resource, upload: bytes | None 
 
 def check_readable(found: Fields, wanted: Fields, uri: str, *, declared: bool) -> None:
     """A column that the file lacks reads as NULL, and one that the schema lacks is left out without a word."""
+    find = field_finder(found)
     for field in wanted:
-        actual = find_field(found, field.name)
+        actual = find(field.name)
         if actual is None:
             continue
         same_type = actual.type == field.type or (declared and (actual.type, field.type) in _READABLE_AS)

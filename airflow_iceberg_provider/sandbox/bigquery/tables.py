@@ -12,6 +12,7 @@ from airflow_iceberg_provider.sandbox.bigquery.external import check_external, d
 from airflow_iceberg_provider.sandbox.bigquery.fields import (
     Fields,
     check_fields,
+    field_finder,
     find_field,
     parse_schema,
     walk,
@@ -158,12 +159,13 @@ def _check_layout(table: Table) -> None:
 def _evolved(table_id: TableId, old: Fields, sent: Fields) -> Fields:
     """A patch can add nullable columns, relax required ones, and annotate."""
     mismatch = f"Provided Schema does not match Table {table_id}."
+    find_old, find_sent = field_finder(old), field_finder(sent)
     for field in old:
-        if find_field(sent, field.name) is None:
+        if find_sent(field.name) is None:
             raise invalid(f"{mismatch} Field {field.name} is missing in new schema")
     fields = []
     for field in sent:
-        before = find_field(old, field.name)
+        before = find_old(field.name)
         if before is None:
             if field.mode == "REQUIRED" and old:
                 raise invalid(f"{mismatch} Cannot add required fields to an existing schema. (field: {field.name})")
