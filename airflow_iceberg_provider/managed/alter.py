@@ -12,7 +12,7 @@ from airflow_iceberg_provider.managed.columns import check_columns, is_widening,
 from airflow_iceberg_provider.managed.policy_tags import set_policy_tags
 from airflow_iceberg_provider.managed.runner import JobRunner
 from airflow_iceberg_provider.managed.work import Work
-from airflow_iceberg_provider.model.arguments import text, texts
+from airflow_iceberg_provider.model.arguments import names, text
 from airflow_iceberg_provider.model.errors import InvalidArgument, Refused
 from airflow_iceberg_provider.model.jobs import Job
 from airflow_iceberg_provider.model.results import Result
@@ -46,9 +46,9 @@ class Changes:
         changes = cls(
             tuple((text(old, "rename_columns"), text(new, "rename_columns")) for old, new in (rename or {}).items()),
             parse_schema(add or (), "add_columns"),
-            texts(drop, "drop_columns"),
+            names(drop, "drop_columns"),
             parse_schema(widen or (), "widen_columns"),
-            texts(relax, "relax_columns"),
+            names(relax, "relax_columns"),
         )
         changes._check()
         return changes
@@ -147,8 +147,8 @@ def _add(table: Table, columns: dict[str, Column], added: Iterable[Column]) -> I
             yield f"ADD COLUMN IF NOT EXISTS {column.definition}", f"added {column.name} {column.type_sql}"
 
 
-def _drop(table: Table, columns: dict[str, Column], names: Iterable[str]) -> Iterator[Action]:
-    for name in names:
+def _drop(table: Table, columns: dict[str, Column], dropped: Iterable[str]) -> Iterator[Action]:
+    for name in dropped:
         _require_top_level(name)
         if column := columns.pop(name.lower(), None):
             _require_plain(table, column, "dropped")
@@ -173,8 +173,8 @@ def _widen(table: Table, columns: dict[str, Column], widened: Iterable[Column]) 
         )
 
 
-def _relax(table: Table, columns: dict[str, Column], names: Iterable[str]) -> Iterator[Action]:
-    for column in dict.fromkeys(_column(table, columns, name) for name in names):
+def _relax(table: Table, columns: dict[str, Column], relaxed: Iterable[str]) -> Iterator[Action]:
+    for column in dict.fromkeys(_column(table, columns, name) for name in relaxed):
         # DROP NOT NULL fails on a column that is already nullable.
         if column.mode == "REQUIRED":
             yield f"ALTER COLUMN {quote_name(column.name)} DROP NOT NULL", f"relaxed {column.name}"

@@ -9,7 +9,7 @@ from typing import Any
 from airflow_iceberg_provider.managed.alter import Changes
 from airflow_iceberg_provider.managed.columns import check_columns, is_widening
 from airflow_iceberg_provider.managed.partitioning import Partitioning
-from airflow_iceberg_provider.model.arguments import text, texts
+from airflow_iceberg_provider.model.arguments import names, text, texts
 from airflow_iceberg_provider.model.errors import InvalidArgument
 from airflow_iceberg_provider.model.ids import ConnectionId, TableId
 from airflow_iceberg_provider.model.labels import parse_labels
@@ -49,7 +49,7 @@ class TableSpec:
             texts(parquet or None, "schema_from_parquet"),
             None if sql is None else single_statement(text(sql, "sql"), "sql"),
             Partitioning.parse(given.get("partition_by")),
-            texts(given.get("cluster_fields") or None, "cluster_fields"),
+            names(given.get("cluster_fields") or None, "cluster_fields"),
             str(given.get("description") or ""),
             parse_labels(given.get("labels"), "table_labels"),
         )
@@ -119,7 +119,7 @@ class TableSpec:
         return changes, (*have.values(), *changes.add)
 
     def _cluster_column(self, name: str) -> str:
-        column = by_key(self.columns).get(name.strip("`").lower())
+        column = by_key(self.columns).get(name.lower())
         if not column or column.mode == "REPEATED" or column.fields:
             raise InvalidArgument(f"cluster_fields needs top-level columns of a simple type, and {name!r} is not one.")
         return quote_name(column.name)

@@ -2,7 +2,11 @@
 
 from __future__ import annotations
 
+import ast
+import os
+import re
 from collections.abc import Iterable
+from contextlib import suppress
 
 from airflow_iceberg_provider.model.errors import InvalidArgument
 
@@ -19,8 +23,29 @@ def texts(value: object, argument: str) -> tuple[str, ...]:
     """One string or several, in order and without repeats. ``None`` is none."""
     if value is None:
         return ()
-    values = value if isinstance(value, Iterable) and not isinstance(value, str) else [value]
-    return tuple(dict.fromkeys(text(item, argument) for item in values))
+    given = (os.fspath(item) if isinstance(item, os.PathLike) else item for item in _items(value))
+    return tuple(dict.fromkeys(text(item, argument) for item in given))
+
+
+def names(value: object, argument: str) -> tuple[str, ...]:
+    """Like ``texts``, for BigQuery's names and patterns of them. None holds a backtick, or a comma outside ``[]``."""
+    parts = (part for item in texts(value, argument) for part in re.split(r",(?![^\[]*\])", item))
+    return texts([part.replace("`", "") for part in parts], argument)
+
+
+def _items(value: object) -> Iterable[object]:
+    if not isinstance(value, str):
+        return value if isinstance(value, Iterable) else [value]
+    # A template renders a list as its repr.
+    if re.match(r"""\s*[\[(]\s*['"\])]""", value):
+        with suppress(ValueError, SyntaxError):
+            return _items(ast.literal_eval(value.strip()))
+    return [value]
+
+
+def flag(value: object, argument: str) -> bool:
+    """A boolean, also from a Variable or the environment, where "False" is text and so would count as true."""
+    return choice(value or False, argument, "true", "false", "1", "0") in ("true", "1")
 
 
 def choice(value: object, argument: str, *options: str) -> str:

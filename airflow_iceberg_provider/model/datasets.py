@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from typing import Any
 
-from airflow_iceberg_provider.model.arguments import texts
+from airflow_iceberg_provider.model.arguments import names
 from airflow_iceberg_provider.model.errors import IcebergError, PermanentError
 from airflow_iceberg_provider.model.results import Result
 
@@ -26,13 +26,13 @@ class Selection:
 
     @classmethod
     def parse(cls, include: object, exclude: object) -> Selection:
-        return cls(texts(include or None, "include"), texts(exclude or None, "exclude"))
+        return cls(names(include or None, "include"), names(exclude or None, "exclude"))
 
-    def takes(self, *names: str) -> bool:
-        """Whether a table that goes by any of ``names`` is chosen."""
+    def takes(self, *spellings: str) -> bool:
+        """Whether a table that goes by any of ``spellings`` is chosen."""
 
         def matches(patterns: tuple[str, ...]) -> bool:
-            return any(fnmatchcase(name.lower(), pattern.lower()) for name in names for pattern in patterns)
+            return any(fnmatchcase(name.lower(), pattern.lower()) for name in spellings for pattern in patterns)
 
         return (not self.include or matches(self.include)) and not matches(self.exclude)
 

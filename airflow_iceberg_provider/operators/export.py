@@ -63,15 +63,15 @@ class BigQueryIcebergExportDatasetOperator(BigQueryIcebergJobOperator):
 
     def run_steps(self, jobs: JobRunner) -> DatasetResult:
         from airflow_iceberg_provider.managed.export_datasets import export_datasets
-        from airflow_iceberg_provider.model.arguments import number, texts
+        from airflow_iceberg_provider.model.arguments import flag, names, number
         from airflow_iceberg_provider.model.datasets import Selection
         from airflow_iceberg_provider.model.ids import DatasetId
 
-        names = texts(self.datasets or "", "datasets")
+        given = names(self.datasets or "", "datasets")
         return export_datasets(
             jobs,
-            [DatasetId.parse(name, jobs.cloud.project, "datasets") for name in names],
+            [DatasetId.parse(name, jobs.cloud.project, "datasets") for name in given],
             Selection.parse(self.include, self.exclude),
             int(number(self.max_concurrency, "max_concurrency", 1)),
-            self.only_if_changed,
+            flag(self.only_if_changed, "only_if_changed"),
         )

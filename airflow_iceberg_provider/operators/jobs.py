@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 from airflow.providers.common.compat.sdk import TaskDeferred, conf
 
 from airflow_iceberg_provider.links import BigQueryIcebergJobLink
+from airflow_iceberg_provider.model.arguments import flag
 from airflow_iceberg_provider.operators.base import BigQueryIcebergBaseOperator, task_outcome
 
 if TYPE_CHECKING:
@@ -51,9 +52,9 @@ class BigQueryIcebergJobOperator(BigQueryIcebergBaseOperator):
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
-        self.deferrable = deferrable
+        self.deferrable = flag(deferrable, "deferrable")
         self.poll_interval = poll_interval
-        self.cancel_on_kill = cancel_on_kill
+        self.cancel_on_kill = flag(cancel_on_kill, "cancel_on_kill")
         self.labels = labels
         self.job_id_prefix = job_id_prefix
         self.job_config = job_config
@@ -149,7 +150,7 @@ class BigQueryIcebergWriteOperator(BigQueryIcebergJobOperator):
 
     def __init__(self, *, export_metadata: bool = False, **kwargs: Any) -> None:
         super().__init__(**kwargs)
-        self.export_metadata = export_metadata
+        self.export_metadata = flag(export_metadata, "export_metadata")
 
     def write(self, jobs: JobRunner) -> Result:
         raise NotImplementedError

@@ -6,7 +6,7 @@ import re
 from dataclasses import dataclass
 
 from airflow_iceberg_provider.managed.load.sources import Source, parse_sources
-from airflow_iceberg_provider.model.arguments import choice, text, texts
+from airflow_iceberg_provider.model.arguments import choice, flag, names, text
 from airflow_iceberg_provider.model.errors import InvalidArgument
 from airflow_iceberg_provider.model.sql import single_statement
 
@@ -38,9 +38,9 @@ class LoadRequest:
             choice(write_mode, "write_mode", "append", "overwrite", "merge"),
             # An empty string is an error: a template that rendered to nothing must not overwrite the whole table.
             None if overwrite_where is None else _condition(overwrite_where),
-            tuple(dict.fromkeys(name.strip("`").lower() for name in _listed(merge_keys, "merge_keys"))),
-            tuple(map(_ordering, _listed(merge_order_by, "merge_order_by"))),
-            choice(add_new_columns, "add_new_columns", "true", "false") == "true",
+            tuple(dict.fromkeys(name.lower() for name in names(merge_keys, "merge_keys"))),
+            tuple(map(_ordering, names(merge_order_by, "merge_order_by"))),
+            flag(add_new_columns, "add_new_columns"),
             choice(on_empty, "on_empty", "fail", "skip") == "skip",
         )
         request._check()
@@ -69,15 +69,10 @@ class LoadRequest:
             )
 
 
-def _listed(value: object, argument: str) -> list[str]:
-    # No column name holds a comma.
-    return [text(name, argument) for item in texts(value, argument) for name in item.split(",")]
-
-
 def _ordering(term: str) -> tuple[str, str]:
     match = re.fullmatch(r"(?is)(.+?)(?:\s+(ASC|DESC))?", term)
     assert match
-    return match[1].strip("`").lower(), (match[2] or "DESC").upper()
+    return match[1].lower(), (match[2] or "DESC").upper()
 
 
 def _condition(value: object) -> str:

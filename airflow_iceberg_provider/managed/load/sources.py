@@ -48,20 +48,21 @@ class File(NamedTuple):
 
 
 def parse_sources(value: object, argument: str) -> tuple[Source, ...]:
-    items = value if isinstance(value, Iterable) and not isinstance(value, str) else [value]
-    given = texts([os.fspath(item) if isinstance(item, os.PathLike) else item for item in items], argument)
+    given = texts([None] if value is None else value, argument)
     if len(given) > MAX_FILES:
         raise InvalidArgument(f"{argument} has {len(given):,} entries, past BigQuery's limit of {MAX_FILES:,}.")
     return tuple(dict.fromkeys(_parse_source(item, argument) for item in given))
 
 
 def _parse_source(value: str, argument: str) -> Source:
-    path = re.sub(r"(?i)^file://", "", value)
-    # Also a list of URIs that a template rendered as text, which must not pass for a path that matches nothing.
+    path = os.path.expanduser(re.sub(r"(?i)^file://", "", value))
     if re.search(r"^\w+:/|://", path):
         uri = GcsUri.parse(value, argument)
         return Source(uri.bucket, uri.name)
-    return Source(None, os.path.abspath(os.path.expanduser(path)))
+    # A URI without its scheme would match nothing, and on_empty="skip" would then skip every run.
+    if not os.path.isabs(path):
+        raise InvalidArgument(f"{argument} must be gs://bucket/path or an absolute path, not {value[:200]!r}.")
+    return Source(None, os.path.normpath(path))
 
 
 def list_files(cloud: Cloud, sources: Iterable[Source]) -> tuple[list[File], list[Source]]:
