@@ -13,8 +13,7 @@ if TYPE_CHECKING:
 
     from airflow_iceberg_provider.cloud.session import Cloud
     from airflow_iceberg_provider.external.pointer import MetadataFile
-    from airflow_iceberg_provider.external.sources import Source, SourceOptions
-    from airflow_iceberg_provider.external.watch import Watch
+    from airflow_iceberg_provider.external.sources import Source
 
 
 class BigQueryIcebergHook(BaseHook):
@@ -80,11 +79,11 @@ class BigQueryIcebergHook(BaseHook):
 
         Takes ``catalog_conn_id`` and ``settle_time``, which it waits out.
         """
-        return self.open_source(source, **source_options).settled()
+        return self._open_source(source, **source_options).settled()
 
     def load_table(self, source: str, **source_options: Any) -> Table:
         """A pyiceberg table that reads under this hook's credentials. Takes ``catalog_conn_id`` and ``settle_time``."""
-        return self.open_source(source, **source_options).load_table()
+        return self._open_source(source, **source_options).load_table()
 
     def refresh_table(
         self,
@@ -104,46 +103,12 @@ class BigQueryIcebergHook(BaseHook):
 
         options = RefreshOptions.parse(biglake_connection_id, require_partition_filter, on_breaking_change)
         table = TableId.parse(external_table, self.cloud.project, "external_table")
-        result = refresh_table(self.open_source(source, **source_options), table, options, Attempt.unique("refresh"))
+        result = refresh_table(self._open_source(source, **source_options), table, options, Attempt.unique("refresh"))
         if skip_if_unchanged and not result.changed:
             raise AirflowSkipException(f"{table} already reads {result.metadata_uri}.")
         return result.to_json()
 
-    def open_source(self, source: str, **source_options: Any) -> Source:
-        from airflow_iceberg_provider.external.sources import parse_source
+    def _open_source(self, source: str, **source_options: Any) -> Source:
+        from airflow_iceberg_provider.sourcing import open_source
 
-        return parse_source(self.cloud, source, self.source_options(**source_options))
-
-    def source_options(
-        self,
-        catalog_conn_id: str | None = None,
-        settle_time: float = 10,
-        on_replaced: str = "fail",
-        allow_rollback: bool = False,
-    ) -> SourceOptions:
-        from airflow_iceberg_provider.external.sources import SourceOptions
-
-        catalog = None
-        if catalog_conn_id:
-            from airflow_iceberg_provider.catalog_connections import catalog_properties
-
-            catalog = catalog_properties(catalog_conn_id)
-        return SourceOptions.parse(settle_time, on_replaced, allow_rollback, catalog)
-
-    def watch(
-        self,
-        source: str,
-        external_table: str | None = None,
-        external_dataset: str | None = None,
-        after: str | None = None,
-        include: str | Sequence[str] | None = None,
-        exclude: str | Sequence[str] | None = None,
-        max_concurrency: int = 32,
-        **source_options: Any,
-    ) -> Watch:
-        """What the sensor and the triggers look through."""
-        from airflow_iceberg_provider.external.watch import parse_watch
-
-        options = self.source_options(**source_options)
-        target = (external_table, external_dataset, after)
-        return parse_watch(self.cloud, source, options, *target, include, exclude, max_concurrency)
+        return open_source(self.cloud, source, **source_options)

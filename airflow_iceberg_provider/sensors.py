@@ -146,6 +146,7 @@ class BigQueryIcebergMetadataSensor(BigQueryIcebergSourceOperator, BaseSensorOpe
     def _prepare(self, context: Context) -> tuple[Watch, Attempt, Hold]:
         from airflow_iceberg_provider.attempts import current_attempt
         from airflow_iceberg_provider.external.alarms import Hold
+        from airflow_iceberg_provider.sourcing import open_watch
 
         if self.refresh and self.external_table is None and self.external_dataset is None:
             raise InvalidArgument("refresh=True needs external_table or external_dataset.")
@@ -157,7 +158,7 @@ class BigQueryIcebergMetadataSensor(BigQueryIcebergSourceOperator, BaseSensorOpe
                 many = self.external_dataset is not None
                 # A hold that outlasted the timeout would fail every run.
                 hold = Hold.after_run(*times, run.state == "failed", self.poke_interval, self.timeout / 2, many)
-        watch = self.build_hook().watch(**self.arguments(*_WATCHED))
+        watch = open_watch(self.build_hook().cloud, **self.arguments(*_WATCHED))
         return watch, current_attempt(context, resumed=self._event is not None), hold
 
     def _timed_out(self) -> BaseException:

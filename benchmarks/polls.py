@@ -61,7 +61,9 @@ def _publish(table, uri):
 
 def _our_poll(table, folder):
     """What the sensor and the triggers do at each interval. It includes reading the external table."""
-    (standing,) = _hooks()[0].watch(folder, external_table=table).look().values()
+    from airflow_iceberg_provider.sourcing import open_watch
+
+    (standing,) = open_watch(_hooks()[0].cloud, folder, external_table=table).look().values()
     require(standing.behind, False, f"Whether {table} is behind")
     return standing.pointer.uri
 

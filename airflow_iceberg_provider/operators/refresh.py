@@ -63,7 +63,8 @@ class BigQueryIcebergRefreshDatasetOperator(BigQueryIcebergSourceOperator):
 
 def _refresh(operator: BigQueryIcebergSourceOperator, context: Context, *own: str) -> dict[str, Any]:
     from airflow_iceberg_provider.attempts import current_attempt
+    from airflow_iceberg_provider.sourcing import open_watch
 
     with task_outcome():
-        watch = operator.build_hook().watch(**operator.arguments(*own))
+        watch = open_watch(operator.build_hook().cloud, **operator.arguments(*own))
         return operator.refresh_and_report(context, watch, current_attempt(context))

@@ -60,7 +60,7 @@ class BigQueryIcebergSourceOperator(BigQueryIcebergBaseOperator):
         self.skip_if_unchanged = skip_if_unchanged
 
     def arguments(self, *own: str) -> dict[str, Any]:
-        """The source, its options and the arguments called ``own``, for the hook's ``watch``."""
+        """The source, its options and the arguments called ``own``, for ``open_watch``."""
         names = ("source", "catalog_conn_id", "settle_time", "on_replaced", "allow_rollback", *own)
         return {name: getattr(self, name) for name in names}
 

@@ -102,8 +102,10 @@ class Poller:
         return Look(outcomes, whole)
 
     def _look(self, names: Collection[str] | None) -> Mapping[str, Standing | Exception]:
+        from airflow_iceberg_provider.sourcing import open_watch
+
         try:
-            self._watch = self._watch or self._hook.watch(**self._arguments)
+            self._watch = self._watch or open_watch(self._hook.cloud, **self._arguments)
             return self._watch.look(names, self._last_sweep)
         except Exception as error:
             # Airflow would start a watcher that raised again at once, for ever.

@@ -27,7 +27,10 @@ threads = ThreadPoolExecutor(_LOOKS_AT_ONCE, "iceberg-watch")
 _loading = threading.Lock()
 _LIBRARIES = (
     "airflow.providers.google.common.hooks.base_google",
-    *(f"airflow_iceberg_provider.{name}" for name in ("cloud.storage", "cloud.bigquery", "external.sensing")),
+    *(
+        f"airflow_iceberg_provider.{name}"
+        for name in ("cloud.storage", "cloud.bigquery", "external.sensing", "sourcing")
+    ),
 )
 
 

@@ -14,6 +14,7 @@ from airflow_iceberg_provider.hooks import BigQueryIcebergHook
 from airflow_iceberg_provider.model.errors import AccessDenied, IcebergError, InvalidArgument, NotFound, Unavailable
 from airflow_iceberg_provider.model.metadata import parse_metadata
 from airflow_iceberg_provider.operators import BigQueryIcebergRefreshTableOperator as Refresh
+from airflow_iceberg_provider.sourcing import open_source
 from tests.support.identities import KEY_HOLDER, TARGET, add_key_connection
 from tests.support.rest_catalog import error
 
@@ -69,8 +70,8 @@ def test_no_uuid_is_invented(sandbox, cloud, rest):
 @pytest.mark.parametrize("vending", [True, False])
 def test_biglake_gets_the_tasks_identity_and_the_header_that_it_wants(keyed, connect, rest, events, vending):
     rest.vending = vending
-    source = BigQueryIcebergHook("keyed", TARGET).open_source(
-        "db.events", catalog_conn_id=connect(host=rest.url, extra=BIGLAKE)
+    source = open_source(
+        BigQueryIcebergHook("keyed", TARGET).cloud, "db.events", catalog_conn_id=connect(host=rest.url, extra=BIGLAKE)
     )
     assert source.settled().uri == events.metadata_location
     assert rest.requests[0].query == {"warehouse": BIGLAKE["warehouse"]}
@@ -139,7 +140,7 @@ def test_a_scan_uses_the_vended_token_and_asks_again_when_it_expires(sandbox, ho
 
 def test_a_client_secret_gets_a_token_and_a_new_one_after_it_expires(hook, connect, rest, events):
     rest.client_secret = "s3cr3t"
-    source = hook.open_source("db.events", catalog_conn_id=connect(host=rest.url, login="id", password="s3cr3t"))
+    source = open_source(hook.cloud, "db.events", catalog_conn_id=connect(host=rest.url, login="id", password="s3cr3t"))
     source.settled()
     rest.token = "gone"
     assert source.settled().uri == events.metadata_location

@@ -6,6 +6,7 @@ from airflow_iceberg_provider.external import patience
 from airflow_iceberg_provider.hooks import BigQueryIcebergHook
 from airflow_iceberg_provider.model.ids import TableId
 from airflow_iceberg_provider.model.schema import walk
+from airflow_iceberg_provider.sourcing import open_watch
 from tests.external.writers import FOLDER, Writer
 
 
@@ -46,7 +47,7 @@ def look(hook):
     """One poll of a watcher."""
 
     def run(source=FOLDER, **options):
-        (outcome,) = hook.watch(source, **{"external_table": "lake.events", **options}).look().values()
+        (outcome,) = open_watch(hook.cloud, source, **{"external_table": "lake.events", **options}).look().values()
         return outcome
 
     return run

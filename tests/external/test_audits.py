@@ -8,6 +8,7 @@ from airflow_iceberg_provider.external import audits
 from airflow_iceberg_provider.external.audits import EVERY, Audit, had_turn, in_refresh
 from airflow_iceberg_provider.model.errors import Refused
 from airflow_iceberg_provider.sensors import BigQueryIcebergMetadataSensor as Sensor
+from airflow_iceberg_provider.sourcing import open_watch
 from tests.external.writers import FOLDER
 
 
@@ -53,7 +54,9 @@ def test_a_warehouses_watcher_notices_a_table_pointed_back_by_hand(hook, writer,
     old, _ = table.commit(), table.commit()
     refresh(table.folder)
     external.patch(externalDataConfiguration={"sourceFormat": "ICEBERG", "sourceUris": [old]})
-    assert hook.watch("gs://lake/w", external_dataset="lake").look(since=time.time() - EVERY)["events"].behind
+    assert (
+        open_watch(hook.cloud, "gs://lake/w", external_dataset="lake").look(since=time.time() - EVERY)["events"].behind
+    )
 
 
 def test_a_resumed_sensor_sees_what_its_triggers_audit_saw(monkeypatch, sandbox, jumped, run_task):

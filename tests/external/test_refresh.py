@@ -15,6 +15,7 @@ from airflow_iceberg_provider.model.errors import InvalidArgument, NotFound, Ref
 from airflow_iceberg_provider.model.ids import DatasetId
 from airflow_iceberg_provider.model.jobs import Attempt
 from airflow_iceberg_provider.model.locations import bigquery_uri
+from airflow_iceberg_provider.sourcing import open_watch
 from tests.external.writers import FOLDER, field
 
 
@@ -192,7 +193,7 @@ def test_a_lost_reply_does_not_hide_the_change(sandbox, writer, refresh, write):
 def test_a_retry_reports_the_change_of_an_earlier_try(writer, hook, refresh):
     table = writer()
     table.commit()
-    watch, first = hook.watch(FOLDER, "lake.events"), Attempt.unique("task")
+    watch, first = open_watch(hook.cloud, FOLDER, "lake.events"), Attempt.unique("task")
     first = replace(first, run_start=first.run_start - 10**6)
     retry = replace(first, try_number=2)
     assert watch.refresh(RefreshOptions(), first).changed

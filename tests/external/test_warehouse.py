@@ -10,6 +10,7 @@ from airflow_iceberg_provider.external.warehouse import Warehouse
 from airflow_iceberg_provider.model.errors import IcebergError, InvalidArgument, NotFound
 from airflow_iceberg_provider.model.ids import DatasetId
 from airflow_iceberg_provider.model.jobs import Attempt
+from airflow_iceberg_provider.sourcing import open_watch
 
 WAREHOUSE = "gs://lake/warehouse"
 
@@ -26,7 +27,7 @@ def add(writer):
 
 @pytest.fixture
 def watch(hook):
-    return lambda **options: hook.watch(**{"source": WAREHOUSE, "external_dataset": "lake", **options})
+    return lambda **options: open_watch(hook.cloud, **{"source": WAREHOUSE, "external_dataset": "lake", **options})
 
 
 def refresh_all(watch):
