@@ -77,6 +77,10 @@ def _one_trigger(names, repeats):
 
 
 def _many_triggers(names, repeats):
+    return _observe(_look_at_each(names), names, repeats)
+
+
+def _look_at_each(names):
     """An idle trigger gives no sign that it has looked, so this drives the poller that each one runs."""
     from airflow_iceberg_provider.hooks import BigQueryIcebergHook
     from airflow_iceberg_provider.triggers.polling import Poller
@@ -92,27 +96,22 @@ def _many_triggers(names, repeats):
         standings = [standing for look in looks for standing in look.outcomes.values()]
         return [standing.id.table for standing in standings if standing.behind]
 
-    return _observe(sweep, names, repeats)
+    return sweep
 
 
 def _observe(sweep, names, repeats):
-    """The answers, the median time, the longest stall of the loop, and the peak of memory in MB."""
-    from airflow_iceberg_provider.hooks import BigQueryIcebergHook
-
-    # Loads all that a look imports.
-    BigQueryIcebergHook().watch(f"{_WAREHOUSE}/{names[0]}", external_table=f"lake.{names[0]}").look()
-    answers, seconds, stalls = [], [], []
-
-    async def run():
-        began, sweeping = time.monotonic(), asyncio.create_task(sweep())
-        while not sweeping.done():
-            before = time.monotonic()
-            await asyncio.sleep(_TICK)
-            stalls.append(time.monotonic() - before - _TICK)
-        seconds.append(time.monotonic() - began)
-        answers.append(sweeping.result())
-
+    """The answers, the median time, the longest stall of the loop, and the rise of memory in MB."""
+    # A first look loads the libraries. Its stall counts, and its time and memory do not.
+    first = asyncio.run(_beside_a_clock(_look_at_each(names[:1])))
     with MemoryRise() as memory:
-        for _ in range(repeats):
-            asyncio.run(run())
-    return answers, median(seconds), max(stalls), memory.megabytes
+        answers, seconds, stalls = zip(*(asyncio.run(_beside_a_clock(sweep)) for _ in range(repeats)), strict=True)
+    return list(answers), median(seconds), max(first[2], *stalls), memory.megabytes
+
+
+async def _beside_a_clock(sweep):
+    began, sweeping, stall = time.monotonic(), asyncio.create_task(sweep()), 0
+    while not sweeping.done():
+        before = time.monotonic()
+        await asyncio.sleep(_TICK)
+        stall = max(stall, time.monotonic() - before - _TICK)
+    return sweeping.result(), time.monotonic() - began, stall

@@ -77,7 +77,7 @@ def doctor(sandbox, dataset, versions):
 CASES = (
     ("Refresh, the first", 1_000, "versions", first_refresh),
     ("Refresh, one commit on", 1_000, "versions", refresh),
-    ("Refresh, a tenth more columns", 200, "columns", refresh_wide),
+    ("Refresh, a tenth more columns", 500, "columns", refresh_wide),
     ("`refresh_table`", 1_000, "snapshots", refresh_by_hook),
     ("Sensor", 1_000, "versions", sense),
     ("Refresh a dataset, all new", 50, "tables", refresh_dataset),
