@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import re
 import time
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, TypeVar
@@ -13,7 +14,7 @@ from airflow_iceberg_provider.external.finding import Finding
 from airflow_iceberg_provider.external.pointer import Pointer
 from airflow_iceberg_provider.external.refresh import RefreshOptions, refresh_table
 from airflow_iceberg_provider.external.sources import FolderSource, NoMetadata, SourceOptions
-from airflow_iceberg_provider.external.warehouse import Warehouse
+from airflow_iceberg_provider.external.warehouse import TRINO_SUFFIX, Warehouse
 from airflow_iceberg_provider.model.datasets import DatasetResult, summarize
 from airflow_iceberg_provider.model.errors import IcebergError, Refused
 from airflow_iceberg_provider.model.ids import DatasetId, TableId
@@ -33,12 +34,17 @@ class MemberSource(FolderSource):
     """A warehouse's table. Its name was derived, so a table that has the name may be somebody else's."""
 
     def look(self, pointer: Pointer | None, now: float | None = None, in_full: bool = False) -> Finding:
-        if pointer and not pointer.uri.startswith(self.name):
+        # A table that Trino has made again is in a new folder, and is for on_replaced to judge.
+        if pointer and not _without_suffix(pointer.uri).startswith(_without_suffix(self.name)):
             raise Refused(
                 f"The table for {self} already reads {pointer.uri}, in another folder. "
                 "Drop the table, or leave this folder out with exclude."
             )
         return super().look(pointer, now, in_full)
+
+
+def _without_suffix(uri: str) -> str:
+    return re.sub(f"{TRINO_SUFFIX}/", "/", uri)
 
 
 def for_each_table(
@@ -85,5 +91,7 @@ def refresh_dataset(
     # One clear error, if the dataset is missing.
     cloud.bigquery.dataset_location(dataset)
     folders = warehouse.discover(cloud.storage, limit)
+    if not folders:
+        raise warehouse.empty()
     log.info("Refreshing %d tables of %s from %s.", len(folders), dataset, warehouse.prefix)
     return summarize(for_each_table(cloud, dataset, folders, source_options, limit, refresh))

@@ -11,7 +11,7 @@ from airflow_iceberg_provider.cloud.parallel import in_parallel
 from airflow_iceberg_provider.external.windows import EVERYTHING
 from airflow_iceberg_provider.model.arguments import text
 from airflow_iceberg_provider.model.datasets import Selection
-from airflow_iceberg_provider.model.errors import IcebergError, InvalidArgument, Refused
+from airflow_iceberg_provider.model.errors import IcebergError, InvalidArgument, NotFound, Refused
 from airflow_iceberg_provider.model.filenames import is_metadata_file
 from airflow_iceberg_provider.model.locations import without_secrets
 from airflow_iceberg_provider.model.uris import GcsUri
@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 
 # Folders between the prefix and a table's metadata folder: catalog, namespace, nested namespace and table.
 MAX_DEPTH = 4
+TRINO_SUFFIX = "-[0-9a-f]{32}"
 
 
 @dataclass(frozen=True)
@@ -40,7 +41,7 @@ class Warehouse:
 
     def name(self, folder: GcsUri) -> str:
         """``sales.db/orders/`` is ``sales_orders``. Hive adds .db to a namespace, and Trino a uuid to a table."""
-        parts = (re.sub(r"\.db$|-[0-9a-f]{32}$", "", part) for part in self._path(folder).split("/"))
+        parts = (re.sub(rf"\.db$|{TRINO_SUFFIX}$", "", part) for part in self._path(folder).split("/"))
         return re.sub(r"[^\w-]", "_", "_".join(parts))
 
     def takes(self, folder: GcsUri) -> bool:
@@ -86,6 +87,10 @@ class Warehouse:
         return {
             name: folders[0] if len(folders) == 1 else clash(name, folders) for name, folders in found.items()
         } | unreadable
+
+    def empty(self) -> NotFound:
+        chosen = "" if self.selection == Selection() else " that include and exclude let through"
+        return NotFound(f"{self.prefix} holds no Iceberg table{chosen}, up to {MAX_DEPTH} folders down. Check source.")
 
     def _excludes(self, folder: GcsUri) -> bool:
         return not Selection(exclude=self.selection.exclude).takes(self.name(folder), self._path(folder))

@@ -60,6 +60,16 @@ def test_new_tables_appear_and_none_is_dropped(sandbox, add, watch, external):
     assert not refresh_all(watch()).changed
 
 
+def test_a_table_that_trino_made_again_is_an_error_unless_followed(sandbox, add, watch, external):
+    old = add(f"orders-{'0a' * 16}")
+    refresh_all(watch())
+    sandbox.delete(old.log[0])
+    new = add(f"orders-{'0b' * 16}")
+    assert "on_replaced" in str(refresh_all(watch()).failures["orders"])
+    refresh_all(watch(on_replaced="follow"))
+    assert external.named("lake.orders").uri == new.log[0]
+
+
 def test_patterns_choose_by_name_or_path(add, watch):
     for path in ("sales/a", "sales/b_tmp", "web/a", "web/b"):
         add(path)
@@ -85,6 +95,9 @@ def test_a_wrong_prefix_or_dataset_is_one_clear_error(add, watch):
         refresh_all(watch(source=f"{WAREHOUSE}/orders"))
     with pytest.raises(NotFound, match="missing"):
         refresh_all(watch(external_dataset="missing"))
+    for mistyped in ({"source": "gs://lake/warehose"}, {"include": "order"}):
+        with pytest.raises(NotFound, match="holds no Iceberg table"):
+            refresh_all(watch(**mistyped))
     with pytest.raises(InvalidArgument, match="must be a folder"):
         watch(source="bigquery://local/lake/orders")
 
