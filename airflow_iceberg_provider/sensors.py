@@ -148,8 +148,11 @@ class BigQueryIcebergMetadataSensor(BigQueryIcebergSourceOperator, BaseSensorOpe
         from airflow_iceberg_provider.external.alarms import Hold
         from airflow_iceberg_provider.sourcing import open_watch
 
-        if self.refresh and self.external_table is None and self.external_dataset is None:
-            raise InvalidArgument("refresh=True needs external_table or external_dataset.")
+        if self.refresh:
+            # A wrong option fails now, and not after the wait.
+            self.refresh_options()
+            if self.external_table is None and self.external_dataset is None:
+                raise InvalidArgument("refresh=True needs external_table or external_dataset.")
         hold = Hold()
         if self.dag.timetable.__class__.__name__ == "ContinuousTimetable":
             run = compat.previous_run(context["ti"], context["dag_run"])

@@ -11,6 +11,7 @@ from airflow_iceberg_provider.operators.base import BigQueryIcebergBaseOperator
 if TYPE_CHECKING:
     from airflow.providers.common.compat.sdk import Context
 
+    from airflow_iceberg_provider.external.refresh import RefreshOptions
     from airflow_iceberg_provider.external.watch import Watch
     from airflow_iceberg_provider.model.jobs import Attempt
 
@@ -64,14 +65,15 @@ class BigQueryIcebergSourceOperator(BigQueryIcebergBaseOperator):
         names = ("source", "catalog_conn_id", "settle_time", "on_replaced", "allow_rollback", *own)
         return {name: getattr(self, name) for name in names}
 
-    def refresh_and_report(self, context: Context, watch: Watch, attempt: Attempt) -> dict[str, Any]:
+    def refresh_options(self) -> RefreshOptions:
         from airflow_iceberg_provider.external.refresh import RefreshOptions
+
+        return RefreshOptions.parse(self.biglake_connection_id, self.require_partition_filter, self.on_breaking_change)
+
+    def refresh_and_report(self, context: Context, watch: Watch, attempt: Attempt) -> dict[str, Any]:
         from airflow_iceberg_provider.model.datasets import DatasetResult
 
-        options = RefreshOptions.parse(
-            self.biglake_connection_id, self.require_partition_filter, self.on_breaking_change
-        )
-        result = watch.refresh(options, attempt)
+        result = watch.refresh(self.refresh_options(), attempt)
         value = self.report(context, result)
         if isinstance(result, DatasetResult):
             result.raise_failures()

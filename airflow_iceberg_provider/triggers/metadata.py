@@ -70,6 +70,11 @@ class BigQueryIcebergMetadataTrigger(BigQueryIcebergBaseTrigger, BaseEventTrigge
         super().__init__(
             self._watch | {"poke_interval": self.poke_interval, "subscription": subscription}, **connection
         )
+        for name, value in self._arguments.items():
+            if "{{" in str(value) or "{%" in str(value):
+                raise InvalidArgument(
+                    f"The trigger's {name} holds a template, which Airflow renders for tasks only. Give the value."
+                )
 
     async def run(self) -> AsyncIterator[TriggerEvent]:
         """Never returns, because Airflow would start it again at once, with its intervals forgotten."""

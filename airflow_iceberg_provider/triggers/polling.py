@@ -97,6 +97,8 @@ class Poller:
                 self.visit(name, time.time() + outcome.finding.wait + 0.01)
             elif name in notified:
                 self.visit(name, time.time() + _SECOND_LOOK)
+            elif outcome.finding.empty:
+                log.info("The source of %s has no metadata file yet.", name)
         if self._subscription_name and self._watch and not self._listener:
             self._listener = asyncio.create_task(self._listen(self._watch, self._subscription_name))
         return Look(outcomes, whole)

@@ -5,7 +5,7 @@ from datetime import UTC, datetime, timedelta
 
 import pyarrow as pa
 import pytest
-from airflow.providers.common.compat.sdk import DAG, AirflowSensorTimeout, AirflowSkipException
+from airflow.providers.common.compat.sdk import DAG, AirflowSensorTimeout, AirflowSkipException, Asset
 
 from airflow_iceberg_provider import compat
 from airflow_iceberg_provider.operators import (
@@ -103,6 +103,29 @@ def test_mapped_refreshes_render_their_arguments_and_skip_when_unchanged(writer,
     tasks = run_dag(dag)
     assert (tasks["refresh[0]"].state, tasks["refresh[1]"].value["metadata_uri"]) == ("skipped", uri)
     assert tasks["sense[0]"].value["metadata_uri"] == uri
+
+
+def test_a_sensor_refuses_a_wrong_refresh_option_before_it_waits(run_task):
+    task = run_task(Sensor, check=False, refresh=True, on_breaking_change="stop", timeout=0, **EVENTS)
+    assert "on_breaking_change must be" in task.errors[0]
+
+
+def test_refreshes_take_default_args_and_tell_their_outlets(writer, new_dag, external):
+    uri, extras = writer(folder="gs://lake/w/events").commit(), {}
+    outlet = Asset("bigquery://local/lake/events")
+
+    def record(context, *_):
+        extras[context["ti"].task_id] = dict(context["outlet_events"][outlet].extra)
+
+    shared = {"source": "gs://lake/w/events", "external_table": "lake.events", "biglake_connection_id": "us.lake"}
+    with new_dag(shared | {"table": "lake.other", "outlets": [outlet], "post_execute": record}) as dag:
+        follow = Sensor(task_id="follow", refresh=True, timeout=0)
+        datasets = BigQueryIcebergRefreshDatasetOperator.partial(task_id="all", source="gs://lake/w", post_execute=None)
+        follow >> BigQueryIcebergRefreshTableOperator(task_id="refresh") >> datasets.expand(external_dataset=["lake"])
+    assert run_dag(dag)["all[0]"].value["tables"] == 1
+    expected = {"table": "local.lake.events", "metadata_uri": uri, "snapshot_id": str(9 * 10**18)}
+    assert extras["follow"] == extras["refresh"] == expected
+    assert "lake" in external.table.resource["externalDataConfiguration"]["connectionId"]
 
 
 def test_a_continuous_dag_pauses_after_a_failed_run(sandbox, writer):

@@ -207,6 +207,12 @@ def test_the_stored_arguments_keep_their_form():
         BigQueryIcebergMetadataTrigger(source="s")
 
 
+@pytest.mark.parametrize("name", ["source", "external_table", "project_id"])
+def test_a_template_that_nothing_would_render_is_refused(name):
+    with pytest.raises(InvalidArgument, match=f"{name} holds a template"):
+        BigQueryIcebergMetadataTrigger(**{"source": FOLDER, "external_table": "lake.t", name: "{{ var.value.env }}"})
+
+
 def firing_times(needs, seconds):
     state, times = {}, []
     for now in range(seconds):
