@@ -82,12 +82,38 @@ def test_too_many_files_are_refused_before_the_listing_ends(lake, sandbox, monke
 
 def test_the_files_of_a_table_are_no_source(lake):
     lake.create("id INT64", "(1)")
-    for source in ("gs://lake/t/data", "gs://lake/*.parquet"):
-        with pytest.raises(Refused, match=r"lies in the storage_uri of local\.lake\.t"):
-            lake.load(source)
-    lake.put(b"{}", "_delta_log/0.json")
-    with pytest.raises(Refused, match="Delta Lake"):
-        lake.load()
+    with pytest.raises(Refused, match=r"lies in the storage_uri of local\.lake\.t"):
+        lake.load("gs://lake/t/data")
+    with pytest.raises(Refused, match="an Iceberg table"):
+        lake.load("gs://lake/*.parquet")
+
+
+@pytest.mark.parametrize(
+    ("log", "kind"),
+    [("_delta_log/0.json", "Delta Lake"), (".hoodie/1.commit", "Hudi"), ("metadata/v1.metadata.json", "Iceberg")],
+)
+def test_no_wildcard_loads_the_replaced_rows_of_another_formats_table(either, log, kind):
+    either.create("id INT64")
+    for name in ("sales/Day=1/a.parquet", "sales2/plain.parquet"):
+        either.put([{"id": 1}], name)
+    either.put(b"{}", f"sales/{log}")
+    root = either.folder.rstrip("/")
+    for source in ("", "sales", "sales/*.parquet", "*.parquet"):
+        with pytest.raises(Refused, match=kind):
+            either.load(f"{root}/{source}")
+    assert either.load(f"{root}/*plain.parquet").rows_inserted == 1
+
+
+def test_a_list_of_uris_that_a_template_rendered_as_text_is_a_list(lake):
+    lake.create("id INT64")
+    lake.load(str([lake.put([{"id": 1}], "a,'.parquet"), lake.put([{"id": 2}], "b.parquet")]))
+    assert lake.rows() == [(1,), (2,)]
+
+
+@pytest.mark.parametrize("source", ["lake/in/", "None", "['in/a.parquet']"])
+def test_a_uri_without_its_scheme_does_not_pass_for_a_day_without_files(source):
+    with pytest.raises(InvalidArgument, match="gs://bucket/path or an absolute path"):
+        LoadRequest.parse(source, on_empty="skip")
 
 
 def test_each_unreadable_file_is_named(either):
@@ -200,9 +226,9 @@ def test_a_folders_value_is_read_exactly_or_refused(column, text, value, refused
         ({"write_mode": "overwrite", "overwrite_where": "-- a = 1"}, "non-empty"),
         ({"write_mode": "overwrite", "overwrite_where": "a = 1; SELECT 1"}, "one statement or expression"),
         ({"write_mode": "overwrite", "source_uris": "file:///data/a.parquet"}, "Upload it first"),
-        ({"source_uris": ["gs://lake/a", "a.parquet"]}, "mixes local files"),
+        ({"source_uris": ["gs://lake/a", "/a.parquet"]}, "mixes local files"),
         ({"source_uris": "s3://lake/a"}, "must be gs://"),
-        ({"source_uris": "['gs://lake/a']"}, "must be gs://"),
+        ({"source_uris": "gs://lake/a,gs://lake/b"}, "as a list"),
         ({"source_uris": None}, "non-empty"),
     ],
 )

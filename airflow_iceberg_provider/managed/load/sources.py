@@ -22,7 +22,12 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 MAX_FILES = 10_000
-_TABLE_LOGS = {"_delta_log": "Delta Lake", ".hoodie": "Hudi"}
+# How the name of a file in a table's log goes on after the table's folder.
+_TABLE_LOGS = {
+    "a Delta Lake": r"_delta_log/",
+    "a Hudi": r"\.hoodie/",
+    "an Iceberg": r"metadata/v?\d[^/]*\.metadata\.json",
+}
 
 
 class Source(NamedTuple):
@@ -55,6 +60,8 @@ def parse_sources(value: object, argument: str) -> tuple[Source, ...]:
 
 
 def _parse_source(value: str, argument: str) -> Source:
+    if value.count("://") > 1:
+        raise InvalidArgument(f"{argument} has several URIs in one string, {value[:200]!r}. Give them as a list.")
     path = os.path.expanduser(re.sub(r"(?i)^file://", "", value))
     if re.search(r"^\w+:/|://", path):
         uri = GcsUri.parse(value, argument)
@@ -109,15 +116,25 @@ def _matches(cloud: Cloud, source: Source) -> Iterator[File]:
     # Only * is special, and as in BigQuery it also matches slashes.
     pattern = re.sub(r"[\[?]", r"[\g<0>]", source.name if wildcard else start) + ("" if wildcard else "*")
     pattern += "*" if pattern.endswith("/") else ""
-    loaded = skipped = 0
+    loaded: list[File] = []
+    skipped = 0
+    tables: dict[str, str] = {}
     for file in _under(cloud, Source(source.bucket, start)):
+        # Whatever the pattern: *.parquet passes over a table's log, and still takes its replaced files.
+        tables.update(_table_folders(file, len(start)))
         if not fnmatchcase(file.name, pattern):
             continue
         if _is_bookkeeping(file, len(start)):
             skipped += 1
         else:
-            loaded += 1
+            loaded.append(file)
             yield file._replace(typed=len(start))
+    for folder, kind in tables.items():
+        if inside := next((file for file in loaded if file.name.startswith(folder)), None):
+            raise Refused(
+                f"{inside} belongs to {kind} table, whose folder also holds deleted and replaced rows. "
+                "Write the table's rows out as plain Parquet first."
+            )
     if skipped:
         log.info("Left out %d marker, checksum or hidden files under %s.", skipped, source)
     if exact and not (loaded or skipped):
@@ -125,15 +142,17 @@ def _matches(cloud: Cloud, source: Source) -> Iterator[File]:
         yield exact
 
 
+def _table_folders(file: File, typed: int) -> Iterator[tuple[str, str]]:
+    """The folder and kind of the table whose log holds this file, unless the user wrote the log's name out."""
+    for kind, pattern in _TABLE_LOGS.items():
+        if (log_file := re.search(f"(?<![^/]){pattern}", file.name)) and log_file.start() >= typed:
+            yield file.name[: log_file.start()], kind
+
+
 def _is_bookkeeping(file: File, typed: int) -> bool:
     """Hadoop's rule: names that begin with _ or a dot hold no data, unless they are key=value folders."""
     # A name whose start the user wrote out was asked for, so that start is masked.
     *folders, name = (re.sub(r"[^/]", "x", file.name[:typed]) + file.name[typed:]).lstrip("/").split("/")
-    for folder in _TABLE_LOGS.keys() & folders:
-        raise Refused(
-            f"{file} belongs to a {_TABLE_LOGS[folder]} table, whose folder also holds deleted and replaced rows. "
-            "Write the table's rows out as plain Parquet first."
-        )
     hidden = any(folder.startswith(("_", ".")) and "=" not in folder for folder in folders)
     return hidden or not name or name.startswith(("_", ".")) or name.endswith((".crc", "_$folder$"))
 
