@@ -135,7 +135,7 @@ def test_a_value_that_would_change_fails_the_load(either, sandbox):
 
 
 def test_lists_and_maps_that_fit_go_by_a_load_job(lake):
-    lake.create("tags ARRAY<STRING>, counts ARRAY<STRUCT<key STRING, value INT64>>")
+    lake.create("tags ARRAY<STRING>, counts ARRAY<STRUCT<key STRING NOT NULL, value INT64>>")
     lake.put(pa.table({"tags": [["a", "b"]], "counts": pa.array([[("k", None)]], pa.map_(pa.string(), pa.int8()))}))
     lake.load()
     assert (lake.rows(), lake.job_kinds) == ([(["a", "b"], [{"key": "k", "value": None}])], ["LOAD"])
@@ -168,3 +168,11 @@ def test_nanoseconds_are_also_right_if_bigquery_shows_them_as_times(sandbox, kin
     value = Converter("f", []).member(Match(Column("v", target), "v", Field("v", kind, nanoseconds=True)), "f")
     rows = sandbox.query(f"SELECT {value.replace('_FILE_NAME', 'n')} AS v FROM (SELECT {arrives} AS v, '' AS n) AS f")
     assert rows == [{"v": expected}]
+
+
+@pytest.mark.parametrize(("declared", "kind"), [("INT64 NOT NULL", "LOAD"), ("INT64", "QUERY")])
+def test_a_load_job_is_never_asked_to_change_a_columns_mode(lake, declared, kind):
+    lake.create(f"id {declared}")
+    lake.put(pa.table([[1]], schema=pa.schema([pa.field("id", pa.int64(), nullable=False)])))
+    lake.load()
+    assert (lake.rows(), lake.job_kinds) == ([(1,)], [kind])

@@ -123,15 +123,20 @@ def _as_is(fields: Sequence[Field], schema: Schema, in_list: bool) -> bool:
     return all(field.key in columns and _field_as_is(field, columns[field.key], in_list) for field in fields)
 
 
+def _mode(field: Field) -> str:
+    return "REPEATED" if field.kind == "list" else "REQUIRED" if field.required else "NULLABLE"
+
+
 def _field_as_is(field: Field, column: Column, in_list: bool) -> bool:
-    if (column.mode == "REQUIRED" and not field.required) or (column.mode == "REPEATED") != (field.kind == "list"):
+    # Users report that a load job refuses a change of mode in either direction.
+    if column.mode != _mode(field):
         return False
     if field.kind == "list":
         # Google does not say what list inference does with a null item, a list in a list, or an older layout.
         item = field.fields[0]
         usual = (field.levels[:1], len(field.levels)) == (("list",), 2) or field.levels in ((), ("key_value",))
         no_nulls = item.required or any(leaf.full for leaf in walk_fields([item]))
-        return usual and no_nulls and not in_list and _field_as_is(item, replace(column, mode="NULLABLE"), True)
+        return usual and no_nulls and not in_list and _field_as_is(item, replace(column, mode=_mode(item)), True)
     if field.kind == "struct":
         return column.type == "STRUCT" and _as_is(field.fields, column.fields, in_list)
     if field.kind not in TARGETS or field.kind in ("JSON", "range") or field.nanoseconds or field.unbounded:
