@@ -43,7 +43,9 @@ def export_table(
             turns.take(table.id)
         # A file is named for its second, so an export in the same second would collide with the last one.
         jobs.sleep(min(1, max(0, previous + 1 - time.time())))
-        return Work.query(f"EXPORT TABLE METADATA FROM {table.id.sql}", {_PREVIOUS: str(previous)})
+        work = Work.query(f"EXPORT TABLE METADATA FROM {table.id.sql}", {_PREVIOUS: str(previous)})
+        # An export that began before a clear lacks what the task has written since.
+        return replace(work, repeatable=True)
 
     job = jobs.run(f"{step}_{digest(str(table.id))}", table.location, plan)
     if turns:
@@ -55,7 +57,7 @@ def export_table(
     if job and produced and only_if_changed and step == "export":
         # A write during the export may be missing from the file, and yet look older than it to the next run.
         table = jobs.cloud.bigquery.get_table(table.id)
-        if job.created <= _modified(table) < produced.created:
+        if job.created <= table.modified < produced.created:
             return export_table(jobs, table, turns=turns, step="reexport")
     result = Result(str(table.id), job.ref.id if job else None, job=job, schema=table.schema)
     if file is None:
@@ -114,11 +116,7 @@ def _snapshot_id(storage: Storage, file: StoredObject) -> str | None:
     return metadata.snapshot_id
 
 
-def _modified(table: Table) -> float:
-    return int(table.resource["lastModifiedTime"]) / 1000
-
-
 def is_current(table: Table, export: StoredObject) -> bool:
     # Streamed rows do not move the modification time, and can be missing from an export for 90 minutes.
-    unchanged = _modified(table) < export.created and "streamingBuffer" not in table.resource
+    unchanged = table.modified < export.created and "streamingBuffer" not in table.resource
     return unchanged and time.time() - export.created < MAX_EXPORT_AGE

@@ -120,7 +120,7 @@ class JobRunner:
             raise
 
     def _unless_adopted(self, work: Work, jobs: list[Job]) -> Work:
-        if not jobs or (last := chain.last_job(jobs)).failed:
+        if work.repeatable or not jobs or (last := chain.last_job(jobs)).failed:
             return work
         if last.ref.id in self._seen_unfinished and last.labels.get(chain.WORK) == work.digest:
             # The choice goes into the chain, or the next retry would take that job for an old one, and write again.

@@ -163,3 +163,16 @@ def test_a_table_that_fails_to_submit_leaves_its_place_to_the_next(sandbox, expo
 def test_a_thousand_tables_give_a_small_result():
     names = [f"my-project.warehouse.customer_orders_{n}" for n in range(1000)]
     assert len(json.dumps(summarize({name: Result(name, changed=True) for name in names}).to_json())) < 25_000
+
+
+@pytest.mark.parametrize("exclude", ["tmp_*, [a,b]_old", "['tmp_*', '[a,b]_old']"])
+def test_patterns_are_read_however_the_list_is_spelled(exclude):
+    assert [name for name in ("tmp_1", "b_old", "orders") if Selection.parse(None, exclude).takes(name)] == ["orders"]
+
+
+def test_a_cleared_task_never_takes_an_export_from_before_its_own_write(sandbox, export, jobs):
+    sandbox.job_seconds, sandbox.bigquery.ignore_cancels = 0.5, True
+    with pytest.raises(StillRunning) as running:
+        export(first := jobs(patience=0))
+    sandbox.job_seconds = 0
+    assert export(jobs(clear_of=first, awaited=running.value.jobs)).job_id != running.value.jobs[0].id

@@ -171,6 +171,9 @@ def test_job_config_adds_settings(sandbox, jobs, rows):
     [
         (None, {"dryRun": True}, "dryRun"),
         (None, {"load": {"writeDisposition": "WRITE_TRUNCATE"}}, "load.writeDisposition"),
+        (None, {"maximumBytesBilled": "1"}, "under 'query' or 'load'"),
+        (None, {"query": {"maximum_bytes_billed": "1"}}, "query.maximum_bytes_billed"),
+        (None, {"query": None}, "must be a dictionary"),
         ({"1st": "x"}, None, "start with a letter"),
         ({"a": "x" * 64}, None, "63 characters"),
         ({f"k{n}": "" for n in range(60)}, None, "room for 54"),
