@@ -10,6 +10,7 @@ from airflow_iceberg_provider.model.arguments import text
 from airflow_iceberg_provider.model.errors import InvalidArgument
 from airflow_iceberg_provider.model.schema import Schema, by_key
 from airflow_iceberg_provider.model.sql import quote_name
+from airflow_iceberg_provider.model.tables import Table
 
 _UNITS = "HOUR|DAY|MONTH|YEAR"
 _SPELLINGS = (
@@ -30,6 +31,8 @@ class Partitioning:
         """Read a column, BigQuery's expression, Iceberg's transform, or REST's ``timePartitioning``."""
         if not value:
             return None
+        if isinstance(value, Mapping) and (others := value.keys() - {"type", "field"}):
+            raise InvalidArgument(f"As a dictionary, partition_by takes 'field' and 'type', not {min(others)!r}.")
         spelled = f"{value.get('type', 'DAY')}({value.get('field', '')})" if isinstance(value, Mapping) else value
         for spelling in _SPELLINGS:
             if match := re.fullmatch(spelling, text(spelled, "partition_by"), re.IGNORECASE):
@@ -38,6 +41,11 @@ class Partitioning:
             f"partition_by must be a column, or hour(), day(), month() or year() of one, not {value!r}. "
             "Managed Iceberg tables are partitioned by time only."
         )
+
+    @classmethod
+    def of(cls, table: Table) -> Partitioning | None:
+        live = table.resource.get("timePartitioning")
+        return cls(live.get("field", "").lower(), live.get("type", "DAY")) if live else None
 
     def expression(self, schema: Schema) -> str:
         column = by_key(schema).get(self.column)

@@ -92,7 +92,7 @@ class TableSpec:
         """What no statement can change about ``table``, short of dropping it."""
         if table.kind != MANAGED:
             yield f"it is {table.kind}"
-        elif (live := Partitioning.parse(table.resource.get("timePartitioning"))) != self.partitioning:
+        elif (live := Partitioning.of(table)) != self.partitioning:
             yield f"it is partitioned by {live or 'nothing'}, not by {self.partitioning or 'nothing'}"
 
     def differences(self, table: Table, columns: Schema) -> Iterator[str]:

@@ -92,6 +92,10 @@ def walk(columns: Iterable[Column], prefix: str = "") -> Iterator[tuple[str, Col
         yield from walk(column.fields, f"{prefix}{column.name}.")
 
 
+def tags_by_path(columns: Schema) -> dict[str, tuple[str, ...]]:
+    return {path.lower(): column.policy_tags for path, column in walk(columns) if column.policy_tags}
+
+
 def parse_schema(value: object, argument: str = "schema_fields") -> Schema:
     """Read REST fields, ``SchemaField`` objects, or the JSON that ``bq show --schema`` prints."""
     if isinstance(value, str):
@@ -99,8 +103,9 @@ def parse_schema(value: object, argument: str = "schema_fields") -> Schema:
             value = json.loads(value.encode())
         except ValueError as error:
             raise InvalidArgument(f"{argument} is text, but not JSON ({error}): {value[:80]!r}") from None
-    if isinstance(value, Mapping) and "name" not in value:
-        value = value.get("schema", value).get("fields")
+    for wrapper in ("schema", "fields"):
+        if isinstance(value, Mapping) and "name" not in value:
+            value = value.get(wrapper, value)
     if not isinstance(value, list | tuple):
         raise InvalidArgument(f"{argument} must be a list such as [{{'name': 'id', 'type': 'INT64'}}], not {value!r}.")
     return tuple(_parse_column(field, argument) for field in value)
