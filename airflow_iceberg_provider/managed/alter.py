@@ -16,7 +16,7 @@ from airflow_iceberg_provider.model.arguments import names, text
 from airflow_iceberg_provider.model.errors import InvalidArgument, Refused
 from airflow_iceberg_provider.model.jobs import Job
 from airflow_iceberg_provider.model.results import Result
-from airflow_iceberg_provider.model.schema import Column, Schema, by_key, parse_schema
+from airflow_iceberg_provider.model.schema import Column, Schema, by_key, parse_schema, tags_by_path
 from airflow_iceberg_provider.model.sql import quote_name
 from airflow_iceberg_provider.model.tables import MANAGED, Table
 
@@ -140,6 +140,13 @@ def _add(table: Table, columns: dict[str, Column], added: Iterable[Column]) -> I
         if found := columns.get(column.key):
             if found.type_sql.lower() != column.type_sql.lower():
                 raise Refused(f"{table.id} already has {found.name!r} as {found.type_sql}, not {column.type_sql}.")
+            live = tags_by_path((found,))
+            for path, tags in tags_by_path((column,)).items():
+                if live.get(path, tags) != tags:
+                    raise Refused(
+                        f"{table.id} already has {path!r} with the policy tag {live[path][0]}, which must stay."
+                        " State that tag, or none."
+                    )
         elif column.mode == "REQUIRED":
             raise Refused(f"The new column {column.name!r} cannot be REQUIRED: the rows of {table.id} have no value.")
         else:

@@ -92,3 +92,16 @@ def test_an_impossible_change_stops_the_possible_ones_too(alter, table, given, w
     with pytest.raises((Refused, InvalidArgument), match=words):
         alter(**{"add": [NOTE], **given})
     assert table().schema == before
+
+
+@pytest.mark.parametrize("names", ["old, status", "['old', 'status']", "('old', 'status')", ["`old`", "`STATUS`"]])
+def test_columns_to_drop_are_found_however_the_list_is_spelled(alter, names):
+    assert alter(drop=names).schema_changes == ("dropped old", "dropped status")
+
+
+def test_adding_a_column_again_never_replaces_its_policy_tag(alter, table):
+    strict, loose = (f"projects/local/locations/us/taxonomies/1/policyTags/{n}" for n in (1, 2))
+    alter(add=[{**NOTE, "policyTags": [strict]}])
+    with pytest.raises(Refused, match="policy tag"):
+        alter(add=[{**NOTE, "policyTags": [loose]}])
+    assert table().schema[-1].policy_tags == (strict,)
