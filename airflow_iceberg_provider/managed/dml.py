@@ -22,6 +22,7 @@ def run_sql(jobs: JobRunner, sql: str, params: object, table: TableId | None) ->
     job = jobs.run("write", _location(jobs, work, table), lambda: work)
     assert job
     statements = committed(jobs.cloud.bigquery.child_jobs(job.ref) if job.children else [job])
+    statements = [with_target(statement, jobs.cloud.project) for statement in statements]
     writes = [s for s in statements if not _temporary(s.target)]
     targets = list(dict.fromkeys(statement.target for statement in writes if statement.target))
     main = table if table in targets or not targets else targets[0]
@@ -45,6 +46,15 @@ def committed(statements: Iterable[Job]) -> list[Job]:
         elif not statement.failed:
             kept.append(statement)
     return kept
+
+
+def with_target(statement: Job, project: str) -> Job:
+    """Google promises a target in a job's statistics only for DML, CREATE and DROP. For others the text names it."""
+    if statement.statement_type in ("ALTER_TABLE", "LOAD_DATA") and not statement.target:
+        for name in dotted_names(statement.sql)[:1]:
+            with suppress(InvalidArgument):
+                return replace(statement, target=TableId.parse(name, project))
+    return statement
 
 
 def _temporary(table: TableId | None) -> bool:

@@ -54,7 +54,7 @@ def single_statement(sql: str, argument: str) -> str:
 
 def dotted_names(sql: str) -> list[str]:
     """Each ``a.b`` or ``a.b.c`` in ``sql`` that stands where a table can."""
-    keyword = r"(?i)\b(?:FROM|JOIN|INTO|INSERT|UPDATE|DELETE|MERGE|USING|TABLE|VIEW|EXISTS|CALL)\s+"
+    keyword = r"(?i)\b(?:FROM|JOIN|INTO|OVERWRITE|INSERT|UPDATE|DELETE|MERGE|USING|TABLE|VIEW|EXISTS|CALL)\s+"
     names = re.findall(keyword + r"(?=((?:`[^`]*`|[\w.:-])+))", _code(sql, keep_names=True))
     return list(dict.fromkeys(name for name in names if "." in name))
 

@@ -4,10 +4,11 @@ from decimal import Decimal
 import pytest
 from google.cloud.bigquery import ScalarQueryParameter
 
-from airflow_iceberg_provider.managed.dml import run_sql
+from airflow_iceberg_provider.managed.dml import run_sql, with_target
 from airflow_iceberg_provider.managed.export import export_written
 from airflow_iceberg_provider.model.errors import InvalidArgument, ServiceError
 from airflow_iceberg_provider.model.ids import TableId
+from airflow_iceberg_provider.model.jobs import Job, JobRef
 
 
 @pytest.fixture
@@ -108,3 +109,15 @@ def test_every_managed_table_that_a_script_changed_is_exported(sandbox, dml, cre
     exported = {each.table: bool(each.metadata_uri) for each in result.results}
     assert exported == {"local.lake.orders": True, "local.lake.log": True, "local.lake.plain": False}
     assert (result.table, result.inputs) == ("local.lake.orders", ("local.lake.untouched",))
+
+
+@pytest.mark.parametrize(
+    ("kind", "sql"),
+    [
+        ("LOAD_DATA", "-- not INTO a.b\nLOAD DATA INTO `lake.orders` FROM FILES(uris=['gs://lake/a.parquet'])"),
+        ("ALTER_TABLE", "alter table if exists local.lake.orders add column note STRING"),
+    ],
+)
+def test_a_write_whose_job_names_no_table_still_counts_for_its_table(kind, sql):
+    statement = Job(JobRef("local", "US", "job"), sql=sql, statement_type=kind)
+    assert with_target(statement, "local").target == TableId("local", "lake", "orders")
