@@ -62,6 +62,11 @@ class Writes:
         self.tasks = {key(task.dag_id, task.task_id, task.run_id): task for task in self.cluster.tasks()}
         if not (self._to_clear or self._to_revive) and all(self._state(w) in ENDED for w in self.plan):
             return all(job["status"]["state"] == "DONE" for job in self.sandbox.jobs())
+        for write in self.plan:
+            # Airflow can end a run on what it read just before a clear. The task then waits for another clear.
+            if self._state(write) is None and (write.dag_id, write.run_id) in ended_runs:
+                self.stage.say(f"{write.key} was left in a run that has ended, and is cleared again")
+                self.cluster.clear(**write.instance)
         self._mark_one_failed()
         for write, when in list(self._to_revive.items()):
             if time.time() >= when:
