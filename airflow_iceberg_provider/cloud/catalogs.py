@@ -17,11 +17,10 @@ from airflow_iceberg_provider.cloud.catalog_failures import secrets_in, translat
 from airflow_iceberg_provider.cloud.catalog_settings import delegations, settings
 from airflow_iceberg_provider.cloud.fileio import CloudFileIO
 from airflow_iceberg_provider.cloud.reader import metadata_bytes, static_table
-from airflow_iceberg_provider.model.errors import InvalidArgument, NotFound, Refused, ServiceError, Unavailable
+from airflow_iceberg_provider.model.errors import InvalidArgument, NotFound, ServiceError, Unavailable
 from airflow_iceberg_provider.model.filenames import is_metadata_file
 from airflow_iceberg_provider.model.ids import TableId
 from airflow_iceberg_provider.model.metadata import Metadata, parse_metadata
-from airflow_iceberg_provider.model.tables import METASTORE
 
 if TYPE_CHECKING:
     from pyiceberg.io import InputFile
@@ -61,11 +60,7 @@ class _Metastore(NoopCatalog):
     def load_table(self, identifier: str | tuple[str, ...]) -> Table:
         project = self._files.properties.get("gcp.bigquery.project-id") or self._cloud.project
         name = TableId.parse(".".join(self.identifier_to_tuple(identifier)), project, "source")
-        table = self._cloud.bigquery.get_table(name).require(METASTORE)
-        parameters = table.resource["externalCatalogTableOptions"].get("parameters") or {}
-        if not (location := parameters.get("metadata_location")):
-            raise Refused(f"{name} is in BigLake metastore, but is no Iceberg table. Check the table's name.")
-        return static_table(self._files, location)
+        return static_table(self._files, self._cloud.bigquery.get_table(name).metadata_location)
 
 
 class Catalog:

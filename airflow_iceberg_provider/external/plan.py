@@ -13,10 +13,10 @@ from airflow_iceberg_provider.external.columns import (
     is_annotated,
 )
 from airflow_iceberg_provider.external.pointer import MetadataFile, Pointer
-from airflow_iceberg_provider.external.policy_tags import inherit_tags, tags_by_path
+from airflow_iceberg_provider.external.policy_tags import inherit_tags
 from airflow_iceberg_provider.model.errors import Refused
 from airflow_iceberg_provider.model.iceberg_schema import parse_fields
-from airflow_iceberg_provider.model.schema import Schema
+from airflow_iceberg_provider.model.schema import Schema, tags_by_path
 from airflow_iceberg_provider.model.tables import Table
 
 

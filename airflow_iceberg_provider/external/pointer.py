@@ -63,7 +63,7 @@ class Pointer:
     @classmethod
     def of(cls, table: Table) -> Pointer:
         uri = table.require(EXTERNAL).resource["externalDataConfiguration"]["sourceUris"][0]
-        return cls.from_labels(uri, table.labels, int(table.resource["lastModifiedTime"]) / 1000)
+        return cls.from_labels(uri, table.labels, table.modified)
 
     @classmethod
     def from_labels(cls, uri: str, labels: Mapping[str, str], modified: float | None = None) -> Pointer:

@@ -9,7 +9,7 @@ from airflow_iceberg_provider.model.errors import AccessDenied, IcebergError
 from airflow_iceberg_provider.model.filenames import STUB, is_export
 from airflow_iceberg_provider.model.ids import TableId
 from airflow_iceberg_provider.model.metadata import DamagedMetadata, parse_document
-from airflow_iceberg_provider.model.schema import Schema, walk
+from airflow_iceberg_provider.model.schema import Schema, tags_by_path, walk
 from airflow_iceberg_provider.model.tables import MANAGED, Table
 from airflow_iceberg_provider.model.uris import GcsUri
 
@@ -39,10 +39,6 @@ def exporting_table(cloud: Cloud, uri: str) -> Table | None:
             error.reason,
         ) from None
     return table if table and table.kind == MANAGED else None
-
-
-def tags_by_path(columns: Schema) -> dict[str, tuple[str, ...]]:
-    return {path.lower(): column.policy_tags for path, column in walk(columns) if column.policy_tags}
 
 
 def inherit_tags(columns: Schema, managed: Table, uri: str) -> Schema:

@@ -9,12 +9,11 @@ from typing import TYPE_CHECKING
 
 from airflow_iceberg_provider.external.columns import columns_digest
 from airflow_iceberg_provider.external.plan import Plan
-from airflow_iceberg_provider.external.policy_tags import tags_by_path
 from airflow_iceberg_provider.model.errors import AlreadyExists, IcebergError, InvalidArgument, JobFailed, Refused
 from airflow_iceberg_provider.model.ids import ConnectionId, TableId
 from airflow_iceberg_provider.model.jobs import JobRef
 from airflow_iceberg_provider.model.labels import MAX_LABELS
-from airflow_iceberg_provider.model.schema import Schema, by_key, walk
+from airflow_iceberg_provider.model.schema import Schema, by_key, tags_by_path, walk
 from airflow_iceberg_provider.model.sql import quote_string
 from airflow_iceberg_provider.model.tables import Resource, Table
 

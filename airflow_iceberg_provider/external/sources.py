@@ -18,11 +18,11 @@ from airflow_iceberg_provider.external.folder import Folder
 from airflow_iceberg_provider.external.patience import Patience
 from airflow_iceberg_provider.external.pointer import MetadataFile, Pointer
 from airflow_iceberg_provider.model.arguments import choice, number, text
-from airflow_iceberg_provider.model.errors import InvalidArgument, NotFound, Refused
+from airflow_iceberg_provider.model.errors import InvalidArgument, NotFound
 from airflow_iceberg_provider.model.filenames import STUB, basename, is_metadata_file
 from airflow_iceberg_provider.model.ids import TableId
 from airflow_iceberg_provider.model.locations import bigquery_uri, without_secrets
-from airflow_iceberg_provider.model.tables import MANAGED, METASTORE
+from airflow_iceberg_provider.model.tables import MANAGED
 from airflow_iceberg_provider.model.uris import GcsUri
 
 if TYPE_CHECKING:
@@ -174,14 +174,7 @@ class BigQuerySource(Source):
         if table.kind == MANAGED:
             exports = Folder(self.cloud.storage, table.storage_uri / "metadata/")
             return replace(exports.look(pointer, self.options.settle_time, now) or Finding(empty=True), managed=table)
-        options = table.resource["externalCatalogTableOptions"] if table.kind == METASTORE else {}
-        parameters = options.get("parameters") or {}
-        if parameters.get("table_type", "").lower() != "iceberg" or not parameters.get("metadata_location"):
-            raise Refused(
-                f"The source {table.id} is {table.kind} with no Iceberg metadata of its own. "
-                "Name a managed Iceberg table, or an Iceberg table in BigLake metastore."
-            )
-        uri = bigquery_uri(parameters["metadata_location"])
+        uri = bigquery_uri(table.metadata_location)
         if pointer and pointer.uri == uri:
             return Finding()
         if (file := read_file(self.cloud, uri)) is None:

@@ -9,7 +9,7 @@ from functools import cache
 from airflow_iceberg_provider.managed import prefixes
 from airflow_iceberg_provider.managed.alter import alter_table
 from airflow_iceberg_provider.managed.columns import check_columns
-from airflow_iceberg_provider.managed.policy_tags import set_policy_tags, tags_by_path
+from airflow_iceberg_provider.managed.policy_tags import set_policy_tags
 from airflow_iceberg_provider.managed.runner import JobRunner
 from airflow_iceberg_provider.managed.spec import TableSpec
 from airflow_iceberg_provider.managed.work import Work
@@ -17,7 +17,7 @@ from airflow_iceberg_provider.model.arguments import choice
 from airflow_iceberg_provider.model.errors import InvalidArgument, Refused
 from airflow_iceberg_provider.model.jobs import Job
 from airflow_iceberg_provider.model.results import Result
-from airflow_iceberg_provider.model.schema import Schema
+from airflow_iceberg_provider.model.schema import Schema, tags_by_path
 from airflow_iceberg_provider.model.tables import Table
 
 # A note on the job: it put the table on a prefix that was not the table's before.

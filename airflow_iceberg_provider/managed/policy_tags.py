@@ -6,15 +6,11 @@ import copy
 from typing import TYPE_CHECKING
 
 from airflow_iceberg_provider.model.errors import PreconditionFailed
-from airflow_iceberg_provider.model.schema import Schema, walk
+from airflow_iceberg_provider.model.schema import Schema, tags_by_path
 from airflow_iceberg_provider.model.tables import Resource, Table
 
 if TYPE_CHECKING:
     from airflow_iceberg_provider.cloud.bigquery import BigQuery
-
-
-def tags_by_path(columns: Schema) -> dict[str, tuple[str, ...]]:
-    return {path.lower(): column.policy_tags for path, column in walk(columns) if column.policy_tags}
 
 
 def set_policy_tags(bigquery: BigQuery, table: Table, wanted: Schema, tries: int = 5) -> Table:

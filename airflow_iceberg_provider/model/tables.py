@@ -36,6 +36,11 @@ class Table:
     def labels(self) -> dict[str, str]:
         return self.resource.get("labels") or {}
 
+    @property
+    def modified(self) -> float:
+        """Seconds since the epoch, on BigQuery's clock."""
+        return int(self.resource["lastModifiedTime"]) / 1000
+
     @cached_property
     def schema(self) -> Schema:
         return parse_schema(self.resource.get("schema", {}).get("fields") or (), f"the schema of {self.id}")
@@ -57,6 +62,16 @@ class Table:
         """The folder of a managed table."""
         uri = self.require(MANAGED).resource["biglakeConfiguration"]["storageUri"]
         return GcsUri.parse(uri, f"The storage_uri of {self.id}").folder
+
+    @property
+    def metadata_location(self) -> str:
+        """The committed file of an Iceberg table in BigLake metastore."""
+        parameters = self.resource.get("externalCatalogTableOptions", {}).get("parameters") or {}
+        if parameters.get("table_type", "").lower() != "iceberg" or not parameters.get("metadata_location"):
+            raise Refused(
+                f"The source {self.id} is {self.kind} with no Iceberg metadata in BigLake metastore. Check its name."
+            )
+        return str(parameters["metadata_location"])
 
     def require(self, kind: str) -> Table:
         if self.kind != kind:
