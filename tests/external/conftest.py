@@ -10,10 +10,6 @@ from airflow_iceberg_provider.sourcing import open_watch
 from tests.external.writers import FOLDER, Writer
 
 
-def pytest_configure(config):
-    config.addinivalue_line("markers", "slow: runs only under -m slow")
-
-
 @pytest.fixture(autouse=True)
 def _slow_only_on_request(request):
     if request.node.get_closest_marker("slow") and "slow" not in request.config.option.markexpr:

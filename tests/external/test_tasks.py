@@ -28,8 +28,7 @@ def test_the_sensor_gives_one_result_in_every_mode(sandbox, writer, refresh, new
             table.commit()
             refresh(table.folder, external_table=f"lake.{name}")
             Sensor(task_id=name, source=table.folder, external_table=f"lake.{name}", **mode)
-            # dag.test() does not come back to a rescheduled task.
-            sandbox.inject("tables.get", match=f"tables/{name}", skip=0 if "mode" in mode else 2, call=table.commit)
+            sandbox.inject("tables.get", match=f"tables/{name}", skip=2, call=table.commit)
     tasks = run_dag(dag)
     for name, table in tables.items():
         assert {key: value for key, value in tasks[name].value.items() if value} == {
@@ -48,7 +47,7 @@ def test_a_timeout_or_an_error_ends_the_same_in_every_mode(sandbox, writer, new_
     sandbox.query("CREATE TABLE lake.plain (id INT64)")
     with new_dag({"poke_interval": 0.05, "soft_fail": soft_fail, "retries": 1, "source": FOLDER}) as dag:
         for name, mode in MODES.items():
-            Sensor(task_id=f"{name}_down", external_table="lake.down", timeout=0 if "mode" in mode else 0.5, **mode)
+            Sensor(task_id=f"{name}_down", external_table="lake.down", timeout=0.5, **mode)
         Sensor(task_id="plain", external_table="lake.plain", deferrable=True)
     tasks = run_dag(dag, check=False)
     assert {(task.state, task.tries) for task in tasks.values()} == {("skipped" if soft_fail else "failed", 1)}
@@ -133,10 +132,9 @@ def test_a_continuous_dag_pauses_after_a_failed_run(sandbox, writer):
     start = datetime.now(UTC) - timedelta(days=1)
     with DAG("spinning", schedule="@continuous", start_date=start, max_active_runs=1) as dag:
         Sensor(task_id="follow", refresh=True, deferrable=True, poke_interval=1.5, timeout=4, **EVENTS)
-    dated = "logical_date" if compat.AIRFLOW_3 else "execution_date"
-    assert run_dag(dag, check=False, **{dated: start + timedelta(hours=1)})["follow"].state == "failed"
+    assert run_dag(dag, start + timedelta(hours=1), check=False)["follow"].state == "failed"
     sandbox.requests.clear()
-    assert "not readable JSON" in run_dag(dag, check=False, **{dated: start + timedelta(hours=2)})["follow"].errors[0]
+    assert "not readable JSON" in run_dag(dag, start + timedelta(hours=2), check=False)["follow"].errors[0]
     # One look by the task, at least one by the trigger, and one by the resumed task.
     assert len([r for r in sandbox.requests if r.operation == "tables.get"]) >= 3
 
