@@ -6,6 +6,7 @@ from airflow_iceberg_provider.external import publish
 from airflow_iceberg_provider.external.plan import Plan
 from airflow_iceberg_provider.model.errors import AccessDenied, IcebergError, Refused, Unavailable
 from airflow_iceberg_provider.model.tables import Table
+from airflow_iceberg_provider.sourcing import open_watch
 from tests.external.writers import field, struct
 
 ID, NAME = field(1, "id", "long"), field(2, "name")
@@ -225,6 +226,12 @@ class TestManagedTags:
         assert look(self.SOURCE).behind
         refresh(self.SOURCE)
         assert not look(self.SOURCE).behind
+
+    def test_a_folders_watcher_finds_a_new_tag_in_its_audit(self, cloud, managed, refresh):
+        refresh("gs://lake/orders")
+        managed.annotate("id", SECRET)
+        (standing,) = open_watch(cloud, "gs://lake/orders", "lake.events").look(since=0).values()
+        assert standing.behind
 
     def test_a_table_that_could_not_have_them_is_refused(self, sandbox, managed, refresh):
         with pytest.raises(Refused, match="BigLake"):
