@@ -19,11 +19,11 @@ from airflow_iceberg_provider.model.schema import Schema
 _MAX_SCHEMA_READS = 10
 
 
-def describe(hook: BigQueryIcebergHook, results: Sequence[Result]) -> OperatorLineage[Dataset]:
+def describe(hook: BigQueryIcebergHook, results: Sequence[Result]) -> OperatorLineage[Dataset, Any]:
     if len(results) <= _MAX_SCHEMA_READS:
         results = [_with_schema(hook, result) for result in results]
     sources = dict.fromkeys(_name(source) for result in results for source in result.inputs)
-    lineage: OperatorLineage[Dataset] = OperatorLineage(
+    lineage: OperatorLineage[Dataset, Any] = OperatorLineage(
         inputs=[InputDataset(*source) for source in sources],
         outputs=[_output(result.table, result) for result in results if result.table],
     )

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from google.cloud import storage
+import google.cloud.storage as storage
 
 from airflow_iceberg_provider.cloud.calls import TIMEOUT, Clients
 from airflow_iceberg_provider.model.uris import GcsUri

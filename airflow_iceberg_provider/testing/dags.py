@@ -42,7 +42,7 @@ def _create_database() -> None:
 
 
 def run_dag(dag: Any, logical_date: datetime | None = None, *, check: bool = True, **options: Any) -> dict[str, TaskRun]:
-    """Run ``dag.test(**options)`` on the database of ``AIRFLOW_HOME``. Triggers run in line; asset watchers do not.
+    """Run ``dag.test(**options)`` on the database of ``AIRFLOW_HOME``. Triggers run, but no asset watcher.
 
     Gives each task by its id, and a mapped one as ``id[index]``. Unless ``check`` is false, a failed task raises.
     """

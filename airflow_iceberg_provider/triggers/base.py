@@ -28,7 +28,7 @@ class BigQueryIcebergBaseTrigger(BaseTrigger):
         project_id: str | None = None,
         location: str | None = None,
     ) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.hook = BigQueryIcebergHook(gcp_conn_id, impersonation_chain, project_id, location)
         self._arguments = own | self.hook.arguments
 
