@@ -17,6 +17,7 @@ from airflow.providers.common.compat.sdk import (
 )
 
 from airflow_iceberg_provider import compat
+from airflow_iceberg_provider.model.arguments import flag
 from airflow_iceberg_provider.model.errors import InvalidArgument
 from airflow_iceberg_provider.operators.base import task_outcome
 from airflow_iceberg_provider.operators.sources import BigQueryIcebergSourceOperator
@@ -79,9 +80,9 @@ class BigQueryIcebergMetadataSensor(BigQueryIcebergSourceOperator, BaseSensorOpe
         self.include = include
         self.exclude = exclude
         self.max_concurrency = max_concurrency
-        self.deferrable = deferrable
+        self.deferrable = flag(deferrable, "deferrable")
         self.subscription = subscription
-        self.refresh = refresh
+        self.refresh = flag(refresh, "refresh")
         self._waiting: tuple[Watch, Attempt, Hold] | None = None
         self._event: Mapping[str, Any] | None = None
 

@@ -17,7 +17,7 @@ from airflow_iceberg_provider.external.pointer import TASK, MetadataFile, Pointe
 from airflow_iceberg_provider.external.policy_tags import exporting_table
 from airflow_iceberg_provider.external.sources import Source
 from airflow_iceberg_provider.external.standing import Standing, read_standing
-from airflow_iceberg_provider.model.arguments import choice
+from airflow_iceberg_provider.model.arguments import choice, flag
 from airflow_iceberg_provider.model.errors import AlreadyExists, IcebergError, PreconditionFailed, ServiceError
 from airflow_iceberg_provider.model.ids import ConnectionId, TableId
 from airflow_iceberg_provider.model.jobs import Attempt
@@ -45,6 +45,8 @@ class RefreshOptions:
         if connection_id:
             ConnectionId.parse(connection_id, "any")
         fail = choice(on_breaking_change, "on_breaking_change", "follow", "fail") == "fail"
+        if require_partition_filter is not None:
+            require_partition_filter = flag(require_partition_filter, "require_partition_filter")
         return cls(connection_id or None, require_partition_filter, fail)
 
 

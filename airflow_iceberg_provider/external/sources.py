@@ -17,7 +17,7 @@ from airflow_iceberg_provider.external.finding import Finding, is_other_table, i
 from airflow_iceberg_provider.external.folder import Folder
 from airflow_iceberg_provider.external.patience import Patience
 from airflow_iceberg_provider.external.pointer import MetadataFile, Pointer
-from airflow_iceberg_provider.model.arguments import choice, number, text
+from airflow_iceberg_provider.model.arguments import choice, flag, number, text
 from airflow_iceberg_provider.model.errors import InvalidArgument, NotFound
 from airflow_iceberg_provider.model.filenames import STUB, basename, is_metadata_file
 from airflow_iceberg_provider.model.ids import TableId
@@ -52,7 +52,7 @@ class SourceOptions:
         cls, settle_time: object, on_replaced: object, allow_rollback: bool, catalog: Mapping[str, str] | None
     ) -> SourceOptions:
         follow = choice(on_replaced, "on_replaced", "fail", "follow") == "follow"
-        return cls(number(settle_time, "settle_time"), follow, allow_rollback, catalog)
+        return cls(number(settle_time, "settle_time"), follow, flag(allow_rollback, "allow_rollback"), catalog)
 
 
 class Source:

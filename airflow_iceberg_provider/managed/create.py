@@ -126,7 +126,7 @@ def _refuse_differences(spec: TableSpec, differences: Iterable[str], advice: str
 
 def _require_sole_owner(jobs: JobRunner, spec: TableSpec, job: Job) -> None:
     def plan() -> Work | None:
-        reason = prefixes.rival(jobs.cloud, spec.storage_uri, spec.id, job.created, job.ended)
+        reason = prefixes.rival(jobs.cloud, spec.storage_uri, job.target or spec.id, job.created, job.ended)
         reasons.append(reason)
         # Dropping leaves every file in place, and stops the new table's garbage collection.
         return Work.query(f"DROP TABLE IF EXISTS {spec.id.sql}") if reason and job.ddl_operation == "CREATE" else None

@@ -59,7 +59,7 @@ def rival(cloud: Cloud, folder: GcsUri, table: TableId, began: float, ended: flo
 
     def same() -> str | None:
         stub = read_stub(cloud.storage, folder)
-        return f"it belongs to {stub.owner}" if stub and stub.owner not in (table, None) else None
+        return f"it belongs to {stub.owner}" if stub and stub.owner and not _may_be(stub.owner, table) else None
 
     def inner() -> str | None:
         stubs = (file.uri for file in cloud.storage.objects(folder, glob=f"**/{STUB}") if file.uri != folder / STUB)
@@ -81,12 +81,18 @@ def overlapping_neighbour(cloud: Cloud, folder: GcsUri, table: TableId, since: f
         for entry in cloud.bigquery.list_tables(table.dataset_id)
         if entry.get("type") == "TABLE" and since - _RACE_WINDOW <= int(entry["creationTime"]) / 1000 <= until
     ]
-    for other in in_parallel(cloud.bigquery.find_table, [other for other in recent if other != table]):
+    for other in in_parallel(cloud.bigquery.find_table, [other for other in recent if other.table != table.table]):
         if other and other.kind == MANAGED:
             shorter, longer = sorted((str(folder), str(other.storage_uri)), key=len)
             if longer.startswith(shorter):
                 return f"{other.id} is stored at {other.storage_uri}"
     return None
+
+
+def _may_be(one: TableId, other: TableId) -> bool:
+    """A project goes by its id or by its number."""
+    numbered = one.project.isdecimal() != other.project.isdecimal()
+    return one == other or (numbered and (one.dataset, one.table) == (other.dataset, other.table))
 
 
 def _ancestors(folder: GcsUri) -> Iterator[GcsUri]:

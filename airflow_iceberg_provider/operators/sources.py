@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
+from airflow_iceberg_provider.model.arguments import flag
 from airflow_iceberg_provider.model.errors import NothingToDo
 from airflow_iceberg_provider.operators.base import BigQueryIcebergBaseOperator
 
@@ -58,7 +59,7 @@ class BigQueryIcebergSourceOperator(BigQueryIcebergBaseOperator):
         self.require_partition_filter = require_partition_filter
         self.on_breaking_change = on_breaking_change
         self.allow_rollback = allow_rollback
-        self.skip_if_unchanged = skip_if_unchanged
+        self.skip_if_unchanged = flag(skip_if_unchanged, "skip_if_unchanged")
 
     def arguments(self, *own: str) -> dict[str, Any]:
         """The source, its options and the arguments called ``own``, for ``open_watch``."""

@@ -41,7 +41,9 @@ def _create_database() -> None:
         db.upgradedb()
 
 
-def run_dag(dag: Any, logical_date: datetime | None = None, *, check: bool = True, **options: Any) -> dict[str, TaskRun]:
+def run_dag(
+    dag: Any, logical_date: datetime | None = None, *, check: bool = True, **options: Any
+) -> dict[str, TaskRun]:
     """Run ``dag.test(**options)`` on the database of ``AIRFLOW_HOME``. Triggers run, but no asset watcher.
 
     Gives each task by its id, and a mapped one as ``id[index]``. Unless ``check`` is false, a failed task raises.

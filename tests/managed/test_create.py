@@ -258,3 +258,12 @@ def test_columns_can_come_from_parquet_files(sandbox, create):
     result = create(parquet="gs://lake/raw/")
     assert [(column.name, column.type_sql) for column in result.schema] == [("id", "INT64"), ("tags", "ARRAY<STRING>")]
     assert sandbox.query("SELECT * FROM lake.orders") == []
+
+
+def test_a_stub_that_names_the_project_by_number_is_no_rival(sandbox, create, table):
+    stub = json.dumps({"properties": {"bigquery-table-id": "123456789012.lake.orders"}})
+    sandbox.inject(
+        "jobs.get", match="_undo_", call=lambda: sandbox.put("gs://lake/orders/metadata/v0.metadata.json", stub)
+    )
+    assert create().changed
+    assert table()
