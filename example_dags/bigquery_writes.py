@@ -1,7 +1,6 @@
 """BigQuery writes a managed Iceberg table, and an external table follows its exports. Each run starts afresh."""
 
 from airflow.providers.common.compat.sdk import DAG, Asset, chain
-from airflow_iceberg_provider.sensors import BigQueryIcebergMetadataSensor
 
 from airflow_iceberg_provider.operators import (
     BigQueryIcebergAlterTableOperator,
@@ -11,6 +10,7 @@ from airflow_iceberg_provider.operators import (
     BigQueryIcebergLoadParquetOperator,
     BigQueryIcebergRefreshTableOperator,
 )
+from airflow_iceberg_provider.sensors import BigQueryIcebergMetadataSensor
 
 SALES = {
     "table": "lake.sales",

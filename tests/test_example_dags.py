@@ -31,6 +31,8 @@ def example(deferrable, monkeypatch):
         dag = runpy.run_path(str(FOLDER / f"{name}.py"))["dag"]
         for task in dag.tasks:
             task.deferrable, task.poll_interval, task.poke_interval, task.settle_time = deferrable, 0.05, 0.05, 0
+            # Or a fault would hold the suite for the examples' retry delays and timeouts.
+            task.retries, task.timeout = 0, 120
         return run_dag(dag, **options), bool(triggers)
 
     return run
