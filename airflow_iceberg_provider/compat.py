@@ -32,6 +32,23 @@ def previous_run(task_instance: Any, dag_run: Any) -> Any:
     return find and (find() if AIRFLOW_3 else find(dag_run))
 
 
+def stored_state(context: Any) -> tuple[str | None, bool]:
+    """The state that Airflow holds for the running task instance, and whether it is that of a later try."""
+    ti, is_later_try = context["ti"], False
+    if not AIRFLOW_3:
+        stored = context["dag_run"].get_task_instance(ti.task_id, map_index=ti.map_index)
+        return stored.state, stored.try_number > ti.try_number
+    # No call gives the current try number. But each try has an id of its own, and 3.3's store refuses an old one.
+    if (store := context.get("task_state_store")) is not None:
+        try:
+            store.delete("iceberg-unused-key")
+        except Exception:
+            is_later_try = True
+    states = ti.get_task_states(ti.dag_id, ti.map_index, [ti.task_id], run_ids=[ti.run_id])
+    (state,) = states[ti.run_id].values()
+    return state, is_later_try
+
+
 def register_for_test(dag: Any) -> None:
     """Let ``dag.test()`` run a DAG that no file in the DAG folder defines. On Airflow 3 this needs 3.2."""
     if AIRFLOW_3:

@@ -80,7 +80,9 @@ def first_event(caller, trigger):
     return payload
 
 
-def test_a_dag_acts_as_its_identity_and_leaves_no_credential(monkeypatch, sandbox, new_dag, caller, events, capfd):
+def test_a_dag_acts_as_its_identity_and_leaves_no_credential(
+    monkeypatch, sandbox, new_dag, caller, events, capfd, caplog
+):
     monkeypatch.setattr(runner, "PATIENCE", 0)
     sandbox.job_seconds = 0.05
     stored, run = [], BigQueryIcebergJobTrigger.run
@@ -103,7 +105,7 @@ def test_a_dag_acts_as_its_identity_and_leaves_no_credential(monkeypatch, sandbo
     states = {name: task.state for name, task in tasks.items()}
     assert states == {"create": "success", "follow": "success", "denied": "failed"}
     assert caller.operations() >= {"jobs.insert", "jobs.get", "tables.insert", "objects.list", "catalog"}
-    logs = "".join(capfd.readouterr())
+    logs = "".join(capfd.readouterr()) + caplog.text
     assert stored
     assert "lake.secret" in logs
     assert caller.leaks(repr([tasks, stored]) + logs) == []

@@ -23,7 +23,7 @@ def is_handed_over(context: Any) -> bool:
     def ask() -> None:
         nonlocal handed_over
         with suppress(Exception):
-            state, is_later_try = _stored_on_3(context) if compat.AIRFLOW_3 else _stored_on_2(context)
+            state, is_later_try = compat.stored_state(context)
             handed_over = state in _WAITS_FOR_ANOTHER_TRY or (state == "running" and is_later_try)
 
     # The signal may have interrupted this thread in the middle of its own exchange with Airflow.
@@ -31,22 +31,3 @@ def is_handed_over(context: Any) -> bool:
     thread.start()
     thread.join(ANSWER_SECONDS)
     return thread.is_alive() or handed_over
-
-
-def _stored_on_2(context: Any) -> tuple[str | None, bool]:
-    ti = context["ti"]
-    stored = context["dag_run"].get_task_instance(ti.task_id, map_index=ti.map_index)
-    return stored.state, stored.try_number > ti.try_number
-
-
-def _stored_on_3(context: Any) -> tuple[str | None, bool]:
-    ti, is_later_try = context["ti"], False
-    # No call gives the current try number. But each try has an id of its own, and 3.3's store refuses an old one.
-    if (store := context.get("task_state_store")) is not None:
-        try:
-            store.delete("iceberg-unused-key")
-        except Exception:
-            is_later_try = True
-    states = ti.get_task_states(ti.dag_id, ti.map_index, [ti.task_id], run_ids=[ti.run_id])
-    (state,) = states[ti.run_id].values()
-    return state, is_later_try

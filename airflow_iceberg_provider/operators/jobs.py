@@ -80,6 +80,7 @@ class BigQueryIcebergJobOperator(BigQueryIcebergBaseOperator):
             finally:
                 # Threads of a task that was interrupted must submit nothing more.
                 jobs.stop(cancel=self._cancels)
+                self._running_in = None
                 if self.console_urls is None:
                     self.link(context, jobs.latest)
 
@@ -112,7 +113,8 @@ class BigQueryIcebergJobOperator(BigQueryIcebergBaseOperator):
         self._killed = True
         if self._jobs:
             self._jobs.stop(cancel=False)
-        self._cancels = self.cancel_on_kill and not is_handed_over(self._running_in)
+        # A signal arrives during execute. After it, only a timeout calls this.
+        self._cancels = self.cancel_on_kill and not (self._running_in and is_handed_over(self._running_in))
         if self._jobs:
             self._jobs.stop(cancel=self._cancels)
 

@@ -10,6 +10,7 @@ from datetime import UTC, datetime, timedelta
 
 import pytest
 from airflow.providers.common.compat.sdk import AirflowTaskTimeout
+from airflow.triggers.base import TriggerEvent
 
 from airflow_iceberg_provider import compat, operators
 from airflow_iceberg_provider.cloud import calls
@@ -18,6 +19,7 @@ from airflow_iceberg_provider.managed import runner
 from airflow_iceberg_provider.operators import BigQueryIcebergCreateTableOperator as Create
 from airflow_iceberg_provider.operators import BigQueryIcebergDMLOperator as DML
 from airflow_iceberg_provider.testing.dags import run_dag
+from airflow_iceberg_provider.triggers import BigQueryIcebergJobTrigger
 
 INSERT = "INSERT INTO lake.orders VALUES (1)"
 PLACE = {"table": "lake.copy", "storage_uri": "gs://lake/copy", "biglake_connection_id": "us.lake"}
@@ -193,3 +195,23 @@ def test_a_users_kill_cancels_a_deferred_job_and_a_restart_does_not(sandbox, sto
     assert "jobs.cancel" not in [request.operation for request in sandbox.requests]
     asyncio.run(trigger.on_kill())
     assert ("jobs.cancel" in [request.operation for request in sandbox.requests]) == cancel_on_kill
+
+
+@pytest.mark.parametrize(("error", "cancels"), [("Trigger timeout", True), ("Trigger failure", False)])
+def test_a_deferred_job_is_cancelled_at_the_timeout_but_not_when_its_trigger_crashes(
+    sandbox, run_task, rows, monkeypatch, error, cancels
+):
+    async def end_at_once(trigger):
+        yield TriggerEvent({"jobs": trigger.jobs})
+
+    # dag.test() has no scheduler, so this resumes the task in the way that the scheduler would.
+    resume = DML.resume_execution
+    monkeypatch.setattr(
+        DML, "resume_execution", lambda task, *_, context, **__: resume(task, "__fail__", {"error": error}, context)
+    )
+    monkeypatch.setattr(BigQueryIcebergJobTrigger, "run", end_at_once)
+    monkeypatch.setattr(runner, "PATIENCE", 0)
+    sandbox.job_seconds = 600
+    task = run_task(DML, check=False, sql=INSERT, deferrable=True, execution_timeout=timedelta(hours=1))
+    assert (task.state, len(sandbox.jobs())) == ("failed", 1)
+    assert ("jobs.cancel" in [request.operation for request in sandbox.requests]) == cancels
