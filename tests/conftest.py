@@ -1,7 +1,6 @@
 """Keeps the suite away from the user's Airflow home, their Google credentials and the network."""
 
 import atexit
-import ipaddress
 import os
 import shutil
 import sys
@@ -12,6 +11,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from tests.support.discovery import check_request
+from tests.support.loopback import refuse_other_hosts
 
 pytest_plugins = ["airflow_iceberg_provider.sandbox.fixture", "tests.support.airflow"]
 
@@ -36,26 +36,6 @@ def isolate_environment():
         NO_PROXY="*",
         no_proxy="*",
     )
-
-
-def is_loopback(host):
-    try:
-        return ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return host == "localhost"
-
-
-def refuse_other_hosts(event, arguments):
-    """Sees Python's sockets only: gRPC and pyarrow open their own."""
-    if event in ("socket.connect", "socket.sendto") and isinstance(arguments[1], tuple):
-        host = arguments[1][0]
-    elif event == "socket.getaddrinfo" and arguments[0] and arguments[1]:
-        host = os.fsdecode(arguments[0])
-    else:
-        return
-    if not is_loopback(host):
-        # Not an OSError, which clients would retry.
-        raise RuntimeError(f"Tests may reach loopback only, not {host}")
 
 
 isolate_environment()

@@ -66,7 +66,11 @@ class BigQueryIcebergJobOperator(BigQueryIcebergBaseOperator):
         """The operator's work. It runs again from the top after a deferral, and finds its steps by their job ids."""
         raise NotImplementedError
 
-    def execute(self, context: Context, event: Mapping[str, Any] | None = None) -> dict[str, Any]:
+    def execute(self, context: Context) -> dict[str, Any]:
+        return self.resume(context)
+
+    def resume(self, context: Context, event: Mapping[str, Any] | None = None) -> dict[str, Any]:
+        """Not ``execute`` itself, which Airflow 2 lets only a task's first start call."""
         from airflow_iceberg_provider.managed.runner import StillRunning
 
         self._killed = self._cancels = False
@@ -94,7 +98,7 @@ class BigQueryIcebergJobOperator(BigQueryIcebergBaseOperator):
             cancel_on_kill=self.cancel_on_kill,
             **self.build_hook().arguments,
         )
-        raise TaskDeferred(trigger=trigger, method_name="execute", timeout=self._time_left(context))
+        raise TaskDeferred(trigger=trigger, method_name="resume", timeout=self._time_left(context))
 
     def resume_execution(self, next_method: str, next_kwargs: dict[str, Any] | None, context: Context) -> Any:
         time_left = self._time_left(context)
