@@ -59,6 +59,8 @@ class JobRunner:
         self._patience = patience
         self._seen_unfinished = {ref.id for ref in self.awaited}
         self._in_flight: set[JobRef] = set()
+        # The seconds that the quickest job of each kind of step took. The next ones are not looked at sooner.
+        self._quickest: dict[str, float] = {}
         self._stopped = self._cancelling = False
 
     def run(self, step: str, location: str, plan: Callable[[], Work | None]) -> Job | None:
@@ -93,7 +95,7 @@ class JobRunner:
             last = chain.last_job(jobs)
             self.latest = last.ref
             if move in (Move.WAIT, Move.CANCEL_AND_WAIT):
-                jobs[jobs.index(last)] = self._wait(last, cancel=move is Move.CANCEL_AND_WAIT)
+                jobs[jobs.index(last)] = self._wait(last, step.partition("_")[0], cancel=move is Move.CANCEL_AND_WAIT)
             elif move is Move.ADOPT:
                 job = jobs[int(last.labels[chain.ADOPTS])] if chain.ADOPTS in last.labels else last
                 by = "" if chain.order(job) == self.attempt.order else " in an earlier try, and is not run again"
@@ -143,12 +145,12 @@ class JobRunner:
             self._in_flight.discard(ref)
         return job
 
-    def _wait(self, job: Job, *, cancel: bool) -> Job:
+    def _wait(self, job: Job, kind: str, *, cancel: bool) -> Job:
         self._in_flight.add(job.ref)
         self._seen_unfinished.add(job.ref.id)
         if cancel:
             self._cancel(job.ref)
-        began = time.monotonic()
+        began, expected = time.monotonic(), 0 if cancel else self._quickest.get(kind, 0)
         while not job.done:
             if self._cancelling:
                 self._cancel(job.ref)
@@ -156,9 +158,12 @@ class JobRunner:
             waited = time.monotonic() - began
             if self._patience is not None and waited >= self._patience:
                 raise StillRunning(job.ref)
-            self.sleep(poll_pause(waited, self.options.poll_interval))
+            self.sleep(poll_pause(waited - expected, self.options.poll_interval))
             job = self._read(job.ref)
         self._in_flight.discard(job.ref)
+        if not job.failed:
+            seconds = max(0, job.ended - job.created)
+            self._quickest[kind] = min(seconds, self._quickest.get(kind, seconds))
         return job
 
     def _read(self, ref: JobRef) -> Job:
@@ -181,8 +186,8 @@ class JobRunner:
 
 
 def poll_pause(waited: float, poll_interval: float) -> float:
-    """Short at first, and never more than a small share of the time already spent."""
-    return min(poll_interval, max(0.02, min(waited, 0.2), waited / 5))
+    """``waited`` counts from when the job is due. From then on the pause is short, and a small share of that time."""
+    return min(poll_interval, max(0.02, -waited, min(waited, 0.2), waited / 5))
 
 
 def _failure(job: Job) -> str:

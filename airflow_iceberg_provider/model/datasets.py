@@ -70,9 +70,11 @@ class DatasetResult:
 
 def summarize(outcomes: Mapping[str, Result | IcebergError]) -> DatasetResult:
     """Log a line for each table."""
+    # Threads finish in any order.
+    outcomes = {name: outcomes[name] for name in sorted(outcomes)}
     width = max(map(len, ["table", *outcomes]))
     lines = [f"{'table':{width}}  {'outcome':9}  detail"]
-    for name, outcome in sorted(outcomes.items()):
+    for name, outcome in outcomes.items():
         if isinstance(outcome, Result):
             state, detail = "changed" if outcome.changed else "unchanged", outcome.metadata_uri or "no metadata file"
         else:

@@ -160,6 +160,14 @@ def test_a_table_that_fails_to_submit_leaves_its_place_to_the_next(sandbox, expo
     assert len(exports(sandbox)) == 1
 
 
+def test_later_exports_are_not_polled_before_the_quickest_one_took(sandbox, export_all, jobs):
+    sandbox.job_seconds, runner, pauses = 0.3, jobs(), []
+    export_all(runner, datasets=["mart"])
+    runner.sleep = lambda seconds: (pauses.append(seconds), time.sleep(seconds))
+    export_all(runner, include="a")
+    assert next(filter(None, pauses)) > 0.1
+
+
 def test_a_thousand_tables_give_a_small_result():
     names = [f"my-project.warehouse.customer_orders_{n}" for n in range(1000)]
     assert len(json.dumps(summarize({name: Result(name, changed=True) for name in names}).to_json())) < 25_000
