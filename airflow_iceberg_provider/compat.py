@@ -11,6 +11,8 @@ from airflow.providers.common.compat.sdk import conf
 AIRFLOW_3 = not airflow_version.startswith("2.")
 # What dag.test() calls it.
 LOGICAL_DATE = "logical_date" if AIRFLOW_3 else "execution_date"
+# Airflow 3 asks the operator that has just run for its links. Airflow 2 asks in the web server, which has only XCom.
+LINKS_NEED_XCOM = not AIRFLOW_3
 
 
 def base_url() -> str:

@@ -7,6 +7,8 @@ from urllib.parse import quote, urlencode
 
 from airflow.providers.common.compat.sdk import BaseOperatorLink
 
+from airflow_iceberg_provider import compat
+
 if TYPE_CHECKING:
     from airflow_iceberg_provider.model.jobs import JobRef
 
@@ -32,9 +34,8 @@ class _ConsoleLink(BaseOperatorLink):
     target = ""
 
     def get_link(self, operator: Any, *, ti_key: Any) -> str:
-        # Airflow 3 asks the operator that has just run. Airflow 2 asks in the web server, which has only XCom.
         urls = getattr(operator, "console_urls", None)
-        if urls is None:
+        if urls is None and compat.LINKS_NEED_XCOM:
             from airflow.providers.common.compat.sdk import XCom
 
             urls = XCom.get_value(key=XCOM_KEY, ti_key=ti_key)

@@ -64,7 +64,7 @@ class BigQueryIcebergBaseOperator(BaseOperator):
 
     def link(self, context: Context, job: JobRef | None, table: str | None = None, uri: str | None = None) -> None:
         self.console_urls = console_urls(job, table, uri)
-        if self.console_urls and not compat.AIRFLOW_3:
+        if self.console_urls and compat.LINKS_NEED_XCOM:
             context["ti"].xcom_push(XCOM_KEY, self.console_urls)
 
     def get_openlineage_facets_on_complete(self, task_instance: object) -> Any:
