@@ -66,6 +66,16 @@ def register_for_test(dag: Any) -> None:
         type(dag).bulk_write_to_db([dag])
 
 
+def task_listeners() -> Any:
+    """The plugin manager that a test run tells of its tasks."""
+    if AIRFLOW_3:
+        from airflow.sdk.listener import get_listener_manager
+    else:
+        from airflow.listeners.listener import get_listener_manager
+
+    return get_listener_manager().pm
+
+
 def stored_xcoms(dag_run: Any) -> list[tuple[str, int, str, Any]]:
     """The task id, map index, key and value of each XCom that a test run left in the database."""
     from airflow.models import xcom

@@ -7,6 +7,8 @@ from datetime import datetime
 from functools import cache
 from typing import Any
 
+from airflow.listeners import hookimpl
+
 from airflow_iceberg_provider import compat
 
 
@@ -51,24 +53,17 @@ def run_dag(
     _create_database()
     if logical_date:
         options[compat.LOGICAL_DATE] = logical_date
-    errors: dict[str, list[str]] = {}
-
-    def record(context: Any) -> None:
-        errors.setdefault(_name(context["ti"].task_id, context["ti"].map_index), []).append(str(context["exception"]))
-
-    originals = [(task, name, getattr(task, name)) for task in dag.tasks for name in _CALLBACKS]
     compat.register_for_test(dag)
+    errors, listeners = _Errors(), compat.task_listeners()
+    listeners.register(errors)
     try:
-        for task, name, own in originals:
-            setattr(task, name, [*(own if isinstance(own, list | tuple) else filter(None, [own])), record])
         run = dag.test(**options)
     finally:
-        for task, name, own in originals:
-            setattr(task, name, own)
+        listeners.unregister(errors)
     tasks = {}
     for ti in run.get_task_instances():
         name = _name(ti.task_id, ti.map_index)
-        tasks[name] = TaskRun(ti.state and str(ti.state), ti.try_number, errors=errors.get(name, []))
+        tasks[name] = TaskRun(ti.state and str(ti.state), ti.try_number, errors=errors.by_task.get(name, []))
     for task_id, map_index, key, value in compat.stored_xcoms(run):
         tasks[_name(task_id, map_index)].xcoms[key] = value
     failures = [f"{name}: {' '.join(task.errors[-1:])}" for name, task in tasks.items() if task.state == "failed"]
@@ -77,7 +72,15 @@ def run_dag(
     return tasks
 
 
-_CALLBACKS = ("on_failure_callback", "on_retry_callback")
+class _Errors:
+    """A listener, because Airflow 3.2's test runs give callbacks no exception."""
+
+    def __init__(self) -> None:
+        self.by_task: dict[str, list[str]] = {}
+
+    @hookimpl
+    def on_task_instance_failed(self, task_instance: Any, error: object) -> None:
+        self.by_task.setdefault(_name(task_instance.task_id, task_instance.map_index), []).append(str(error))
 
 
 def _name(task_id: str, map_index: int | None) -> str:

@@ -3,6 +3,7 @@
 import threading
 import uuid
 
+import airflow
 import pytest
 from airflow.models.taskinstance import TaskInstance
 from airflow.utils.session import create_session
@@ -47,6 +48,8 @@ def kill_cancels(sandbox, run_task):
 
 @pytest.mark.parametrize("values", [{"state": None}, {"state": "up_for_retry"}, LATER_TRY], ids=str)
 def test_a_task_that_another_try_takes_over_leaves_its_job_running(kill_cancels, values):
+    if values is LATER_TRY and airflow.__version__.startswith("3.2."):
+        pytest.skip("Airflow 3.2 cannot tell a task that a later try has started")
     assert not kill_cancels(values)
 
 
