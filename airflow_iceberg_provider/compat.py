@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from airflow import __version__ as airflow_version
@@ -68,12 +69,8 @@ def register_for_test(dag: Any) -> None:
 
 def task_listeners() -> Any:
     """The plugin manager that a test run tells of its tasks."""
-    if AIRFLOW_3:
-        from airflow.sdk.listener import get_listener_manager
-    else:
-        from airflow.listeners.listener import get_listener_manager
-
-    return get_listener_manager().pm
+    module = import_module("airflow.sdk.listener" if AIRFLOW_3 else "airflow.listeners.listener")
+    return module.get_listener_manager().pm
 
 
 def stored_xcoms(dag_run: Any) -> list[tuple[str, int, str, Any]]:
