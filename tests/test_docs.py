@@ -1,17 +1,30 @@
-"""The manual's Python runs through Airflow, its links lead somewhere, and it quotes real messages."""
+"""The manual's examples run, its reference and its messages agree with the source, and its links lead somewhere."""
 
 import ast
+import inspect
+import os
 import re
+import shlex
+import signal
 import subprocess
 import sys
+import sysconfig
+from contextlib import suppress
 from datetime import UTC, date, datetime
 from pathlib import Path
 
 import pytest
 from airflow.providers.common.compat.sdk import DAG
+from click.testing import CliRunner
 
-from airflow_iceberg_provider import operators
+from airflow_iceberg_provider import cli, compat, operators
+from airflow_iceberg_provider.hooks import BigQueryIcebergHook
+from airflow_iceberg_provider.model import errors
+from airflow_iceberg_provider.model.results import TaskResult
+from airflow_iceberg_provider.operators.base import DEFAULT_DEFERRABLE
+from airflow_iceberg_provider.sensors import BigQueryIcebergMetadataSensor
 from airflow_iceberg_provider.testing.dags import run_dag
+from airflow_iceberg_provider.triggers import BigQueryIcebergMetadataTrigger
 from tests.support import marts
 from tests.support.feeds import put_feeds
 
@@ -26,18 +39,22 @@ DAY = datetime(2026, 3, 1, tzinfo=UTC)
 OUTCOMES = {
     "README.md": ("SELECT status, events.id FROM lake.orders, lake.events AS events", ["new", 2]),
     "getting-started.md": ("SELECT COUNT(*) FROM lake.notes_external", [1]),
-    "managed-tables.md": ("SELECT COUNT(*) FROM lake.orders", [0]),
+    "managed-tables.md": ("SELECT COUNT(amt) FROM lake.payments_archive", [0]),
     "how-to/build-many-marts.md": ("SELECT revenue FROM lake.total_revenue", [30]),
-    "loading.md": ("SELECT day FROM lake.sales", [date(2026, 3, 1)]),
+    "loading.md": (
+        "SELECT sales.day, daily.day AS daily, status FROM lake.sales AS sales, lake.daily_sales AS daily, lake.orders",
+        [date(2026, 3, 1), date(2026, 3, 1), "new"],
+    ),
     "change-data.md": (
         "SELECT STRING_AGG(name ORDER BY name) FROM (SELECT name, 1 AS feed FROM lake.customers UNION ALL "
         "SELECT payload.name, 2 FROM lake.datastream UNION ALL SELECT name, 3 FROM lake.debezium UNION ALL "
         "SELECT name, 4 FROM lake.dms) GROUP BY feed",
         ["Ada L.,Cy"] * 4,
     ),
-    "external-tables.md": ("SELECT id FROM lake.events INTERSECT DISTINCT SELECT id FROM lake.db_events", [2]),
+    # The page's last task rolls lake.events back to before its only row.
+    "external-tables.md": ("SELECT id FROM lake.events UNION ALL SELECT id FROM lake.db_events", [2]),
     "catalog-tables.md": ("SELECT id FROM lake.orders_published UNION ALL SELECT id FROM lake.sales_again", [1, 1]),
-    "watching.md": ("SELECT id FROM lake.events", [2]),
+    "watching.md": ("SELECT id FROM lake.events_copy", [2]),
     "catalogs.md": ("SELECT id FROM lake.events", [2]),
     "reference.md": ("SELECT id FROM lake.sales", [0]),
     "how-to/move-a-table-to-iceberg.md": ("SELECT email FROM lake.customers_iceberg", ["a@example.com"]),
@@ -45,7 +62,7 @@ OUTCOMES = {
     "migrating.md": ("SELECT status FROM lake.orders", ["new"]),
 }
 
-# Pages whose code is run by a test of their own.
+# Pages whose Python is run by other tests: two below, tests/load/test_query_operator.py and tests/spark/test_mart.py.
 RUN_SEPARATELY = {
     "how-to/build-a-mart.md",
     "how-to/read-from-other-engines.md",
@@ -54,11 +71,14 @@ RUN_SEPARATELY = {
     "how-to/undo-a-bad-write.md",
 }
 
+# These need Google Cloud or a package registry, so no test can run the manual's lines that start with them.
+OUTSIDE_PROGRAMS = {"gcloud", "bq", "pip", "python3", "mkdir"}
+
 SET_UPS = {}
 
 
 def sets_up(*pages):
-    """Marks a function that adds to the `lake` sandbox what these pages' code expects to find there."""
+    """Marks a function that adds to the `lake` sandbox what these pages' code expects. It may return DAG params."""
 
     def register(function):
         SET_UPS.update(dict.fromkeys(pages, function))
@@ -73,6 +93,18 @@ sets_up("how-to/build-many-marts.md")(marts.add_payments)
 
 def blocks(page, language="python"):
     return re.findall(rf"(?ms)^```{language}\n(.*?)^```", PAGES[page].read_text())
+
+
+def commands(page):
+    """The words of each command in the page's shell examples."""
+    typed = [*blocks(page, "sh"), *re.findall(r"(?m)^\$ (.*\n)", "".join(blocks(page, "console")))]
+    lines = "".join(block for block in typed if not is_script(block)).replace("\\\n", "").splitlines()
+    return [words for line in lines if (words := shlex.split(line, comments=True))]
+
+
+def is_script(block):
+    """Whether a shell example has a test of its own: here, in tests/catalogs or in test_google_tools.py."""
+    return block.startswith(("airflow-iceberg sandbox >", "AIRFLOW_CONN_", "export CLOUDSDK_"))
 
 
 def save_sql_files(page, folder):
@@ -110,6 +142,11 @@ def leave_the_table_to_the_load(lake):
     lake.query("DROP TABLE lake.orders")
     for uri in lake.list("gs://lake/tables/orders/"):
         lake.delete(uri)
+
+
+@sets_up("external-tables.md")
+def name_the_first_file(lake):
+    return {"good_file": lake.list("gs://lake/warehouse/db/events/metadata/00000-")[0]}
 
 
 @sets_up("catalog-tables.md")
@@ -156,17 +193,30 @@ def test_no_page_has_code_that_is_not_run():
     assert {page for page in PAGES if blocks(page)} == {*OUTCOMES, *RUN_SEPARATELY}
 
 
+@pytest.mark.parametrize("page", PAGES)
+def test_every_example_is_of_a_kind_that_the_tests_find(page):
+    fences = re.findall(r"(?m)^.*(?:```|~~~).*", PAGES[page].read_text())
+    assert set(fences[::2]) <= {"```python", "```sh", "```console", "```sql", "```text"}
+    # Only these pages have SQL for other engines.
+    if page not in ("catalog-tables.md", "how-to/read-from-other-engines.md"):
+        assert all(re.match(r"-- \S+\.sql\n", block) for block in blocks(page, "sql"))
+    targets = re.findall(r"(?m)^([\w-]+):", (ROOT / "Makefile").read_text())
+    for program, *arguments in commands(page):
+        assert program in {"airflow-iceberg", *OUTSIDE_PROGRAMS} or (program == "make" and arguments[0] in targets)
+
+
 @pytest.mark.parametrize("page", OUTCOMES)
 def test_the_code_of_a_page_runs(lake, new_dag, tmp_path, monkeypatch, page):
-    if page in SET_UPS:
-        SET_UPS[page](lake)
+    params = SET_UPS[page](lake) if page in SET_UPS else None
     save_sql_files(page, tmp_path)
     entered, enter = [], DAG.__enter__
     monkeypatch.setattr(DAG, "__enter__", lambda dag: entered.append(dag) or enter(dag))
     for number, block in enumerate(blocks(page)):
+        if "AssetWatcher" in block and not compat.AIRFLOW_3:
+            continue
         # Airflow reads a task function's source from its file.
         (file := tmp_path / f"block_{number}.py").write_text(block)
-        with new_dag(template_searchpath=str(tmp_path)):
+        with new_dag(template_searchpath=str(tmp_path), params=params):
             exec(
                 compile(block, file, "exec"),
                 {"__name__": file.stem, **{n: getattr(operators, n) for n in operators.__all__}},
@@ -187,16 +237,139 @@ def test_a_users_dag_test_passes_and_leaves_their_airflow_home_alone(tmp_path, m
     assert not (tmp_path / "home").exists()
 
 
-def test_troubleshooting_quotes_messages_that_the_source_has():
+CLI_EXAMPLES = [words[1:] for page in PAGES for words in commands(page) if words[0] == "airflow-iceberg"]
+
+
+@pytest.mark.parametrize("arguments", [words for words in CLI_EXAMPLES if words[0] != "sandbox"], ids=" ".join)
+def test_a_check_from_the_manual_finds_no_problem(sandbox, monkeypatch, arguments):
+    import pyarrow as pa
+
+    monkeypatch.setenv("GOOGLE_CLOUD_PROJECT", sandbox.project)
+    sandbox.create_bucket("acme-lake")
+    sandbox.catalog().create_table("db.visits", pa.schema({"id": pa.int64()}), "gs://acme-lake/warehouse/visits")
+    result = CliRunner().invoke(cli.main, arguments, catch_exceptions=False)
+    assert result.exit_code == 0, result.output
+
+
+def run_in_shell(script, folder):
+    """Runs a script with the command on its PATH, and ends whatever it leaves running."""
+    path = os.pathsep.join([sysconfig.get_path("scripts"), os.environ["PATH"]])
+    options = {"cwd": folder, "env": os.environ | {"PATH": path}, "text": True, "start_new_session": True}
+    with subprocess.Popen(["sh", "-ec", script], stdout=subprocess.PIPE, **options) as shell:
+        try:
+            return shell.communicate(timeout=600)[0], shell.returncode
+        finally:
+            with suppress(ProcessLookupError):
+                os.killpg(shell.pid, signal.SIGTERM)
+
+
+def test_the_sandbox_serves_a_shell_as_the_manual_shows(tmp_path):
+    (script,) = filter(is_script, blocks("cli.md", "sh"))
+    printed, code = run_in_shell(f"{script}wait", tmp_path)
+    assert (code, printed) == (0, "There are no managed or external Iceberg tables.\n")
+
+
+@pytest.mark.slow
+def test_the_first_dag_appears_in_the_airflow_that_the_manual_starts(tmp_path):
+    (arguments,) = (words for words in CLI_EXAMPLES if words[0] == "sandbox")
+    (tmp_path / "dags").mkdir()
+    (tmp_path / "dags" / "first.py").write_text(blocks("getting-started.md")[0])
+    script = f"""
+        airflow-iceberg {shlex.join(arguments)} --ui-port 0 > printed &
+        until grep -qs Ctrl-C printed; do kill -0 $!; sleep 1; done
+        home=$(sed -n "s/.*home and logs in '\\(.*\\)'.*/\\1/p" printed)
+        until AIRFLOW_HOME=$home airflow dags details first; do sleep 1; done
+        kill $! && wait
+    """
+    printed, code = run_in_shell(script, tmp_path)
+    assert (code, "first.py" in printed) == (0, True)
+
+
+def test_the_command_line_page_names_every_option():
+    options = {name for command in cli.main.commands.values() for option in command.params for name in option.opts}
+    page = PAGES["cli.md"].read_text()
+    assert {name for name in options if name.startswith("--")} - set(re.findall(r"--[\w-]+", page)) == set()
+
+
+def section(title):
+    """The text under the reference's heading that has this title, or has it as one of two that "and" joins."""
+    parts = (part.partition("\n") for part in re.split(r"(?m)^#+ ", PAGES["reference.md"].read_text()))
+    return next(text for heading, _, text in parts if title.lower() in heading.lower().split(" and "))
+
+
+def documented_arguments(title):
+    """The name and default of each argument in a section's table, and in the shared ones that it says it takes."""
+    text = section(title)
+    rows = re.findall(r"(?m)^\| `(\w+)` \| (.+?) \|", text)
+    special = {"required": inspect.Parameter.empty, "Airflow's `default_deferrable`": DEFAULT_DEFERRABLE}
+    own = [(name, special[cell] if cell in special else ast.literal_eval(cell.strip("`"))) for name, cell in rows]
+    shared = re.findall(r"\[(\w+ (?:options|arguments))\]\(#", text)
+    return own + [row for group in shared for row in documented_arguments(group)]
+
+
+PUBLIC = {
+    public.__qualname__.removeprefix("BigQueryIceberg"): public if inspect.isfunction(public) else public.__init__
+    for public in (
+        *(getattr(operators, name) for name in operators.__all__),
+        *(BigQueryIcebergMetadataSensor, BigQueryIcebergMetadataTrigger, BigQueryIcebergHook),
+        *(
+            method
+            for name, method in vars(BigQueryIcebergHook).items()
+            if inspect.isfunction(method) and name[0] != "_" and ":meta private:" not in method.__doc__
+        ),
+    )
+}
+
+
+@pytest.mark.parametrize("title", PUBLIC)
+def test_the_reference_has_each_argument_with_its_default(title):
+    parameters = inspect.signature(PUBLIC[title]).parameters
+    taken = [(name, parameter.default) for name, parameter in parameters.items() if name not in ("self", "kwargs")]
+    if taken:
+        assert sorted(documented_arguments(title)) == sorted(taken)
+    else:
+        owner, _, method = title.partition(".")
+        assert f"`{method}()`" in section(owner)
+
+
+def test_the_reference_has_each_result_key_and_each_error():
+    first_column = "".join(re.findall(r"(?m)^\|[^|]*", section("Results")))
+    assert set(re.findall(r"`(\w+)`", first_column)) == set(TaskResult.__annotations__)
+    classes = {name for name, value in vars(errors).items() if inspect.isclass(value) and issubclass(value, Exception)}
+    assert classes - set(re.findall(r"`(\w+)`", section("Errors"))) == set()
+
+
+@pytest.fixture(scope="module")
+def source():
+    """Every node of the provider's source. The parser joins a message that is written over several lines."""
     package = ROOT / "airflow_iceberg_provider"
     files = set(package.rglob("*.py")) - set(package.glob("sandbox/**/*.py"))
-    # The parser joins a message that is written over several lines.
-    nodes = [node for file in files for node in ast.walk(ast.parse(file.read_text()))]
-    docstrings = {node.value for node in nodes if isinstance(node, ast.Expr)}
-    texts = "\n".join(str(node.value) for node in nodes if isinstance(node, ast.Constant) and node not in docstrings)
-    quotes = re.findall(r"(?m)^\| `(.+?)` \|", PAGES["troubleshooting.md"].read_text())
-    assert quotes
-    assert [quote for quote in quotes if quote not in texts] == []
+    return [node for file in files for node in ast.walk(ast.parse(file.read_text()))]
+
+
+def text_in(nodes):
+    return "\n".join(node.value for node in nodes if isinstance(node, ast.Constant) and isinstance(node.value, str))
+
+
+def troubleshooting_quotes():
+    first_column = re.findall(r"(?m)^\| (`.+?`) \|", PAGES["troubleshooting.md"].read_text())
+    return re.findall(r"`(.+?)`", "".join(first_column))
+
+
+def test_troubleshooting_quotes_messages_that_the_source_has(source):
+    docstrings = {node.value for node in source if isinstance(node, ast.Expr)}
+    texts = text_in(node for node in source if node not in docstrings)
+    assert [quote for quote in troubleshooting_quotes() if quote not in texts] == []
+
+
+def test_troubleshooting_has_every_refusal_of_the_source(source):
+    refusals = ("Refused", "PermanentError", "VersionTie", "DamagedMetadata", "ViewMetadata")
+    calls = [node for node in source if isinstance(node, ast.Call) and getattr(node.func, "id", None) in refusals]
+    # A call with hardly any words of its own passes on a message that was written elsewhere.
+    messages = [text for call in calls if len((text := text_in(ast.walk(call))).split()) > 4]
+    quotes = troubleshooting_quotes()
+    assert messages
+    assert [message for message in messages if not any(quote in message for quote in quotes)] == []
 
 
 def test_installing_adds_no_pytest_plugin():
@@ -205,11 +378,22 @@ def test_installing_adds_no_pytest_plugin():
     assert "pytest11" not in distribution("airflow-iceberg-provider").entry_points.groups
 
 
+def assert_leads_somewhere(target, anchor):
+    assert target.exists(), target
+    if anchor:
+        headings = re.findall(r"(?m)^#+ (.*)", re.sub(r"(?ms)^```.*?^```", "", target.read_text()))
+        assert anchor in [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings], target
+
+
 @pytest.mark.parametrize("page", PAGES)
 def test_links_lead_to_files_and_headings(page):
     for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)(?:#([^)]*))?\)", PAGES[page].read_text()):
-        target = PAGES[page].parent / path if path else PAGES[page]
-        assert target.exists(), path
-        if anchor:
-            headings = re.findall(r"(?m)^#+ (.*)", target.read_text())
-            assert anchor in [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]
+        assert_leads_somewhere(PAGES[page].parent / path if path else PAGES[page], anchor)
+
+
+def test_the_pages_that_the_source_names_exist():
+    files = [file for folder in ("airflow_iceberg_provider", "example_dags") for file in (ROOT / folder).rglob("*.py")]
+    links = re.findall(r"(docs/[\w/-]+\.md)(?:#([\w-]+))?", "".join(file.read_text() for file in files))
+    assert links
+    for path, anchor in links:
+        assert_leads_somewhere(ROOT / path, anchor)

@@ -1,8 +1,7 @@
-"""What every operator takes and gives: its documented arguments, their checks, and the keys of its result."""
+"""What every operator takes and gives: its arguments, their checks, and the keys of its result."""
 
 import inspect
 import re
-from pathlib import Path
 
 import pytest
 from airflow.providers.common.compat.sdk import task
@@ -19,7 +18,6 @@ from airflow_iceberg_provider.sensors import BigQueryIcebergMetadataSensor as Se
 from airflow_iceberg_provider.testing.dags import run_dag
 
 OPERATORS = [*(getattr(operators, name) for name in operators.__all__), Sensor]
-REFERENCE = (Path(__file__).parents[2] / "docs/reference.md").read_text()
 REQUIRED = {
     Load: {"table": "lake.t", "source_uris": "gs://lake/in/"},
     Create: {"table": "lake.t", "storage_uri": "gs://lake/t", "biglake_connection_id": "us.lake"},
@@ -41,25 +39,9 @@ def signature(operator):
     return [name for name in inspect.signature(operator.__init__).parameters if name not in ("self", "kwargs")]
 
 
-def first_column(heading):
-    """The names in the first column of the table under one of the reference's headings."""
-    section = REFERENCE.split(f"\n## {heading}\n")[1].split("\n#")[0]
-    return re.findall(r"`(\w+)`", "".join(re.findall(r"(?m)^\|[^|]*", section)))
-
-
 @pytest.mark.parametrize("operator", OPERATORS)
 def test_the_docstring_describes_each_argument_of_the_signature(operator):
     assert re.findall(r":param (\w+):", operator.__doc__) == signature(operator)
-
-
-@pytest.mark.parametrize("operator", OPERATORS)
-def test_the_reference_lists_each_argument_of_the_signature(operator):
-    name = operator.__name__.removeprefix("BigQueryIceberg")
-    own, shared = re.search(rf"(?m)^\| \[?`{name}`[^|]*\|(.*)\|(.*)\|$", REFERENCE).groups()
-    listed = [*re.findall(r"`(\w+)`", own), *first_column("Arguments of every class")]
-    for group in re.findall(r"\w+", shared):
-        listed += first_column(f"{group.capitalize()} options")
-    assert sorted(listed) == sorted(signature(operator))
 
 
 @pytest.mark.parametrize("operator", OPERATORS)
@@ -140,8 +122,7 @@ def test_a_template_with_the_dags_own_delimiters_is_not_taken_for_a_misspelt_mod
 
 
 def test_each_key_of_a_result_can_feed_the_next_task(new_dag, rows, deferrable):
-    keys = first_column("Results")
-    assert sorted([*keys, "tables", "changed_tables", "orphaned_tables"]) == sorted(TaskResult.__annotations__)
+    keys = sorted(TaskResult.__annotations__.keys() - {"tables", "changed_tables", "orphaned_tables"})
     with new_dag({"deferrable": deferrable}) as dag:
         export = Export(task_id="export", table="lake.t")
         sensor = Sensor(task_id="sensor", source=export.output["metadata_uri"])
