@@ -391,6 +391,12 @@ def test_links_lead_to_files_and_headings(page):
         assert_leads_somewhere(PAGES[page].parent / path if path else PAGES[page], anchor)
 
 
+def test_the_files_that_the_architecture_names_exist():
+    package = ROOT / "airflow_iceberg_provider"
+    names = re.findall(r"`([\w/]+(?:\.py|/))`", PAGES["architecture.md"].read_text())
+    assert [name for name in names if not ((ROOT / name).exists() or any(package.rglob(name.rstrip("/"))))] == []
+
+
 def test_the_pages_that_the_source_names_exist():
     files = [file for folder in ("airflow_iceberg_provider", "example_dags") for file in (ROOT / folder).rglob("*.py")]
     links = re.findall(r"(docs/[\w/-]+\.md)(?:#([\w-]+))?", "".join(file.read_text() for file in files))
