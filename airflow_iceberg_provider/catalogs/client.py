@@ -17,9 +17,8 @@ from pyiceberg import exceptions
 from pyiceberg.catalog import Catalog as Client
 from pyiceberg.catalog import load_catalog
 from pyiceberg.catalog.noop import NoopCatalog
-from pyiceberg.catalog.rest.auth import AuthManager
 
-from airflow_iceberg_provider.catalogs.fileio import CloudFileIO, read_metadata, static_table
+from airflow_iceberg_provider.catalogs.fileio import CloudFileIO, MetadataReader, static_table
 from airflow_iceberg_provider.cloud.parallel import ClientPool, in_background
 from airflow_iceberg_provider.cloud.retry import TIMEOUT, call, retry_on_conflict
 from airflow_iceberg_provider.model.errors import (
@@ -50,6 +49,7 @@ DEADLINE: float = 3 * TIMEOUT
 DELEGATION = "header.x-iceberg-access-delegation"
 
 _BIGLAKE = r"(?i)https://biglake(\.[a-z0-9-]+\.rep|\.mtls)?\.googleapis\.com(:443)?(/.*)?"
+_LAKEHOUSE_WAREHOUSE = r"bl://(?P<prefix>projects/[^/]+/catalogs/(?P<catalog>[^/]+))/?"
 # pyiceberg takes these two groups as nested values, and a few of their members as other than text.
 _NESTED = ("auth.", "ssl.")
 _NOT_TEXT = r"(auth\.\w+\.(scopes|refresh_margin|expires_in)|ssl\.cabundle|glue\.max-retries)=(\[.*\]|\d+|true|false)"
@@ -100,8 +100,11 @@ class _Metastore(NoopCatalog):
         return static_table(self._files, self._cloud.bigquery.get_table(name).metadata_location)
 
 
-class GoogleAuth(AuthManager):
-    """pyiceberg's own manager for Google knows only default credentials and key files."""
+class GoogleAuth:
+    """An ``AuthManager`` with the task's credentials. pyiceberg's own knows only default credentials and key files.
+
+    It does not inherit from that class, whose import would load the REST client for every kind of catalog.
+    """
 
     def __init__(self, credentials: Credentials, uri: str) -> None:
         self._authorize = partial(credentials.before_request, partial(Request(), timeout=TIMEOUT), "GET", uri)
@@ -128,7 +131,7 @@ class Catalog:
             )
             for header in self._delegations
         }
-        self._last: dict[tuple[str, ...], tuple[str, Metadata]] = {}
+        self._files = MetadataReader()
 
     def current(self, identifier: str) -> tuple[str, Metadata]:
         """The committed metadata file, as the catalog spells it. It costs one request while it is unchanged."""
@@ -142,11 +145,12 @@ class Catalog:
 
     def has_namespace(self, namespace: str) -> bool:
         """Raises ``NotFound`` if the catalog itself does not exist."""
-        found = self._send(
-            f"list the namespaces of catalog {self._name!r}",
-            lambda header: self._open(CloudFileIO, header).list_namespaces(),
-        )
-        return (namespace,) in found
+        return (namespace,) in self._list("the namespaces", lambda client: client.list_namespaces())
+
+    def table_names(self, namespace: str) -> list[str]:
+        """The names of the namespace's tables, without the namespace."""
+        found = self._list(f"the tables in {namespace}", lambda client: client.list_tables(namespace))
+        return [identifier[-1] for identifier in found]
 
     def create_namespace(self, namespace: str) -> None:
         """Create the namespace, unless it exists."""
@@ -155,12 +159,23 @@ class Catalog:
             lambda header: self._open(CloudFileIO, header).create_namespace_if_not_exists(namespace),
         )
 
+    def _list(self, what: str, request: Callable[[Client], list[tuple[str, ...]]]) -> list[tuple[str, ...]]:
+        def send(header: Mapping[str, str]) -> list[tuple[str, ...]]:
+            client = self._open(CloudFileIO, header)
+            try:
+                return request(client)
+            except ValidationError as error:
+                # Google's APIs leave an empty list out of a reply, and pyiceberg requires it.
+                if all(problem["input"] == {} for problem in error.errors()):
+                    return []
+                raise
+
+        return self._send(f"list {what} of catalog {self._name!r}", send)
+
     def _current(self, name: tuple[str, ...], header: Mapping[str, str]) -> tuple[str, Metadata]:
         missing: set[str] = set()
         with self._clients[header.get(DELEGATION)].borrow() as client:
-            read = partial(self._read_current, client, name, missing)
-            found = self._last[name] = retry_on_conflict(f"read {'.'.join(name)}", read)
-        return found
+            return retry_on_conflict(f"read {'.'.join(name)}", partial(self._read_current, client, name, missing))
 
     def _read_current(self, client: Client, name: tuple[str, ...], missing: set[str]) -> tuple[str, Metadata]:
         """``missing`` collects the files that the catalog named and that were gone. Naming one twice is an error."""
@@ -168,10 +183,8 @@ class Catalog:
             return _metadata_in_reply(client.load_table(name))
         except _Pointer as pointer:
             file = pointer.file
-        if (last := self._last.get(name)) and last[0] == file.location:
-            return last
         try:
-            return file.location, read_metadata(file)
+            return file.location, self._files.read(file)
         except NotFound:
             if file.location in missing:
                 raise
@@ -182,6 +195,8 @@ class Catalog:
         properties = files.catalog_properties(self._cloud, settings(self._cloud, {**defaults, **self._properties}))
         if properties.get("type") == "bigquery" and not any("bigquery.credentials" in key for key in properties):
             return _Metastore(self._cloud, files(properties))
+        if warehouse := re.fullmatch(_LAKEHOUSE_WAREHOUSE, properties.get("warehouse", "")):
+            return _open_lakehouse(self._name, properties, **warehouse.groupdict())
         return load_catalog(self._name, **properties)
 
     def _request(self, identifier: str, request: Callable[[tuple[str, ...], Mapping[str, str]], Reply]) -> Reply:
@@ -224,14 +239,37 @@ class Catalog:
         return outcome.result()
 
 
+def _open_lakehouse(name: str, properties: dict[str, Any], prefix: str, catalog: str) -> Client:
+    """Open a Lakehouse catalog of either kind, because a table's name does not show which it is.
+
+    Google documents ``bl://`` for a catalog of several buckets. A single-bucket catalog has its bucket's name, and is
+    opened by ``gs://``.
+    """
+    refusals = []
+    for warehouse in (properties["warehouse"], f"gs://{catalog}"):
+        try:
+            client = load_catalog(name, **(properties | {"warehouse": warehouse}))
+        except exceptions.RESTError as error:
+            if _status(error) not in (400, 403, 404):
+                raise
+            refusals.append(error)
+            continue
+        if refusals:
+            # A bucket of that name can belong to any project, so requests must still name the one that was meant.
+            client.properties["prefix"] = prefix
+        return client
+    raise refusals[0]
+
+
 def _metadata_in_reply(table: Table) -> tuple[str, Metadata]:
     """The current file and its content, from a catalog that sends the metadata in its reply."""
     if not table.metadata_location:
         raise NotFound(f"The catalog names no metadata file for {'.'.join(table.name())}. Commit the table first.")
     # pyiceberg makes up a uuid for a table that has none.
     invented = {"table_uuid"} - table.metadata.model_fields_set
-    document = table.metadata.model_dump_json(exclude={"snapshots", "snapshot_log", *invented})
-    return table.metadata_location, parse_metadata(table.metadata_location, document.encode())
+    # model_dump_json would refuse a table of format version 3.
+    document = table.metadata.model_dump(mode="json", exclude={"snapshots", "snapshot_log", *invented})
+    return table.metadata_location, parse_metadata(table.metadata_location, json.dumps(document).encode())
 
 
 def takes_google_token(properties: Mapping[str, str]) -> bool:
@@ -282,7 +320,8 @@ def translate(doing: str, failure: Exception, secrets: Iterable[str]) -> Excepti
     if isinstance(failure, ValidationError | exceptions.ValidationError):
         # Its text quotes the reply, which can hold vended tokens.
         return DamagedMetadata(
-            f"Could not {doing}: the reply is not one that pyiceberg can read. Check the catalog's URI."
+            f"Could not {doing}: the reply is not one that pyiceberg can read. Check the catalog's URI, and that the "
+            "table has no column of a newer type, such as variant."
         )
     detail = f"{name}: {_redact(str(failure), secrets)}"
     if isinstance(failure, exceptions.NotInstalledError | ImportError):

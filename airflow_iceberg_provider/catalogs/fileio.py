@@ -9,13 +9,14 @@ import io
 import json
 import re
 import shutil
+import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from copy import copy
 from datetime import UTC, datetime
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, cast
 
-import pyarrow as pa
 from google.auth.credentials import Credentials
 from pyiceberg.catalog.noop import NoopCatalog
 from pyiceberg.exceptions import ValidationError
@@ -39,6 +40,9 @@ if TYPE_CHECKING:
 
 # A larger file is read in ranges, so that a scan fetches only the columns that it needs.
 WHOLE_FILE_BYTES = 4 * 1024 * 1024
+
+# Seconds for which a damaged file outside Cloud Storage counts as unchanged, as long as its size is the same.
+_DAMAGE_LIFETIME = 10 * 60
 
 # These properties carry the identity, and the user's choice of FileIO, through pyiceberg to CloudFileIO.
 _CLOUD = "airflow-iceberg.cloud"
@@ -126,6 +130,9 @@ class _GcsFile(InputFile):
         return self._storage.find(self._uri) is not None
 
     def open(self, seekable: bool = True) -> InputStream:
+        # Only a scan opens a file, so a refresh is spared this import.
+        import pyarrow as pa
+
         stream: Any = _RangeReader(self._storage, self._stored)
         if self.location.endswith(".metadata.json.gz"):
             # pyiceberg decompresses only the other spelling, .gz.metadata.json.
@@ -194,22 +201,41 @@ def static_table(files: CloudFileIO, uri: str) -> Table:
     return StaticTable(("static-table", uri), metadata, uri, files, NoopCatalog("static-table"))
 
 
-def read_metadata(file: InputFile) -> Metadata:
-    """The fields that a refresh needs, read as a stream."""
-    with _checked(file):
-        if isinstance(file, _GcsFile):
-            return file.read_metadata()
+class MetadataReader:
+    """Reads the files that a catalog points to, and remembers the last one so that a poll does not read it again."""
+
+    def __init__(self) -> None:
+        self._last: tuple[str, Metadata] | None = None
+        self._damaged: tuple[object, DamagedMetadata] | None = None
+
+    def read(self, file: InputFile) -> Metadata:
+        if (last := self._last) and last[0] == file.location:
+            return last[1]
+        with _checked(file) as size:
+            metadata = file.read_metadata() if isinstance(file, _GcsFile) else self._read_other(file, size)
+        self._last = file.location, metadata
+        return metadata
+
+    def _read_other(self, file: InputFile, size: int) -> Metadata:
+        # A damaged file can be mended in place, and pyiceberg gives no generation that would show it.
+        version = file.location, size, time.monotonic() // _DAMAGE_LIFETIME
+        if (damaged := self._damaged) and damaged[0] == version:
+            raise copy(damaged[1])
         parser = MetadataParser(file.location)
-        with file.open() as stream:
-            shutil.copyfileobj(stream, parser)
-        return parser.finish()
+        try:
+            with file.open() as stream:
+                shutil.copyfileobj(stream, parser)
+            return parser.finish()
+        except DamagedMetadata as damage:
+            self._damaged = version, copy(damage)
+            raise
 
 
 @contextmanager
-def _checked(file: InputFile) -> Iterator[None]:
-    """Refuse a metadata file that is too large, and name one that is missing."""
+def _checked(file: InputFile) -> Iterator[int]:
+    """Give a metadata file's size. Refuse a file that is too large, and name one that is missing."""
     try:
-        check_size(file.location, len(file))
-        yield
+        check_size(file.location, size := len(file))
+        yield size
     except FileNotFoundError:
         raise NotFound(f"The metadata file {file.location} does not exist. Check the name, or restore it.") from None

@@ -10,7 +10,14 @@ import pytest
 from airflow_iceberg_provider.catalogs import client
 from airflow_iceberg_provider.catalogs.client import Catalog, takes_google_token
 from airflow_iceberg_provider.hooks import BigQueryIcebergHook
-from airflow_iceberg_provider.model.errors import AccessDenied, IcebergError, InvalidArgument, NotFound, Unavailable
+from airflow_iceberg_provider.model.errors import (
+    AccessDenied,
+    IcebergError,
+    InvalidArgument,
+    NotFound,
+    Refused,
+    Unavailable,
+)
 from airflow_iceberg_provider.model.metadata import parse_metadata
 from airflow_iceberg_provider.operators import BigQueryIcebergRefreshTableOperator as Refresh
 from tests.support.identities import KEY_HOLDER, TARGET, add_key_connection
@@ -194,3 +201,44 @@ def test_a_catalog_that_is_down_is_unavailable(cloud):
         closed.bind(("127.0.0.1", 0))
         with pytest.raises(Unavailable, match="refused"):
             Catalog(cloud, {"uri": f"http://127.0.0.1:{closed.getsockname()[1]}"}).current("db.events")
+
+
+@pytest.mark.parametrize(
+    ("changes", "refusal"), [({}, None), ({"properties": {"encryption.key-id": "k"}}, "is encrypted")]
+)
+def test_a_table_of_format_version_3_is_published_if_bigquery_reads_it(
+    sandbox, hook, connect, rest, events, changes, refusal
+):
+    document = json.loads(sandbox.read(events.metadata_location)) | {"format-version": 3, "next-row-id": 2}
+    sandbox.put(events.metadata_location, json.dumps(document | changes))
+    connect(host=rest.url)
+    if refusal:
+        with pytest.raises(Refused, match=refusal):
+            hook.refresh_table(**EVENTS)
+    else:
+        assert hook.refresh_table(**EVENTS)["snapshot_id"] == str(events.current_snapshot().snapshot_id)
+
+
+@pytest.mark.parametrize("status", [400, 403, 404])
+def test_a_single_bucket_catalog_is_opened_by_its_bucket_and_read_in_the_named_project(cloud, rest, events, status):
+    def answer(seen, usual=rest.answer):
+        if seen.query.get("warehouse") == "gs://lake":
+            return 200, {"overrides": {"prefix": "projects/other/catalogs/lake"}}
+        return error(status, "Not a catalog of several buckets") if "warehouse" in seen.query else usual(seen)
+
+    rest.answer = answer
+    catalog = Catalog(cloud, {"uri": rest.url, "warehouse": BIGLAKE["warehouse"]})
+    assert catalog.current("db.events")[0] == events.metadata_location
+    assert rest.requests[-1].path.startswith("/iceberg/v1/projects/local/catalogs/lake/")
+
+
+def test_a_catalog_of_neither_kind_gives_the_error_for_the_name_that_was_given(cloud, rest):
+    rest.answer = lambda seen: error(404 if seen.query["warehouse"].startswith("bl:") else 403, seen.query["warehouse"])
+    with pytest.raises(NotFound, match=BIGLAKE["warehouse"]):
+        Catalog(cloud, {"uri": rest.url, "warehouse": BIGLAKE["warehouse"]}).current("db.events")
+
+
+def test_a_reply_may_leave_out_an_empty_list(cloud, rest):
+    rest.answer = lambda _: (200, {})
+    catalog = Catalog(cloud, {"uri": rest.url})
+    assert (catalog.has_namespace("db"), catalog.table_names("db")) == (False, [])

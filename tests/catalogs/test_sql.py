@@ -1,11 +1,15 @@
 import gzip
+import math
 import sys
+from pathlib import Path
 
 import pyarrow as pa
 import pytest
 import sqlalchemy
 from pyiceberg.catalog import load_catalog
+from pyiceberg.io.pyarrow import PyArrowFile
 
+from airflow_iceberg_provider.catalogs import fileio
 from airflow_iceberg_provider.catalogs.client import Catalog
 from airflow_iceberg_provider.model.errors import InvalidArgument, NotFound
 from airflow_iceberg_provider.model.metadata import DamagedMetadata
@@ -95,3 +99,19 @@ def test_a_missing_extra_says_what_to_install(monkeypatch, cloud, kind):
     monkeypatch.setitem(sys.modules, f"pyiceberg.catalog.{kind}", None)
     with pytest.raises(InvalidArgument, match=rf"pip install 'pyiceberg\[{kind}"):
         Catalog(cloud, {"type": kind, "uri": "unused"}).current("db.events")
+
+
+def test_a_damaged_file_outside_cloud_storage_is_not_read_at_each_poll(monkeypatch, writer, reader, tmp_path):
+    monkeypatch.setattr(fileio, "_DAMAGE_LIFETIME", math.inf)
+    local = load_catalog("prod", uri=writer.properties["uri"], warehouse=f"file://{tmp_path}")
+    uri = local.create_table("db.events", ROWS.schema).metadata_location
+    file, reads = Path(uri.removeprefix("file://")), []
+    whole = file.read_bytes()
+    file.write_bytes(whole[:50])
+    monkeypatch.setattr(PyArrowFile, "open", lambda own, real=PyArrowFile.open: reads.append(uri) or real(own))
+    for _ in range(3):
+        with pytest.raises(DamagedMetadata):
+            reader.current("db.events")
+    assert reads == [uri]
+    file.write_bytes(whole)
+    assert reader.current("db.events")[0] == uri
