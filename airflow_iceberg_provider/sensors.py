@@ -33,7 +33,7 @@ from airflow_iceberg_provider.operators.refresh import BigQueryIcebergSourceOper
 if TYPE_CHECKING:
     from airflow.providers.common.compat.sdk import Context
 
-    from airflow_iceberg_provider.external.watch import SensorDelay, Watch
+    from airflow_iceberg_provider.external.watch import Outcomes, SensorDelay, Watch
     from airflow_iceberg_provider.model.results import TaskResult
 
 __all__ = ["BigQueryIcebergMetadataSensor"]
@@ -145,21 +145,22 @@ class BigQueryIcebergMetadataSensor(BigQueryIcebergSourceOperator, BaseSensorOpe
         """The task's return value, or ``None`` while it must wait."""
         from airflow_iceberg_provider.context import current_attempt
         from airflow_iceberg_provider.external.refresh import refresh_table
+        from airflow_iceberg_provider.external.staleness import Audit, Staleness
         from airflow_iceberg_provider.external.warehouse import refresh_dataset
-        from airflow_iceberg_provider.external.watch import DatasetWatch, sensor_result
+        from airflow_iceberg_provider.external.watch import DatasetWatch, TableWatch, sensor_result
 
         with task_outcome():
             arguments = self.rendered_arguments()
             watch = self._watch = self._watch or self.build_hook().open_watch(**arguments)
             self._delay = self._delay or self._delay_after_previous_run(context)
             attempt = current_attempt(context, resumed=event is not None)
-            # A slow folder can be left for later only if this process pokes again, or is about to defer.
-            wait_for_slow = event is not None or self.mode != "poke"
-            # The trigger may have found its tables in an audit, so they are audited here too. In reschedule mode each
-            # poke is a new process, so the time of the previous poke is worked out and not remembered.
-            outcomes = watch.poll(
-                (event or {}).get("tables") or None, time.time() - self.poke_interval, wait_for_slow=wait_for_slow
-            )
+            checked = None
+            if event and arguments["refresh"] and isinstance(watch, TableWatch):
+                # A refresh most likely follows, so this is the check that it would begin with.
+                outcomes = watch.check(Audit.FULL)
+                checked = next((found for found in outcomes.values() if isinstance(found, Staleness)), None)
+            else:
+                outcomes = self._poll(watch, event)
             found = sensor_result(outcomes, self._delay, attempt if arguments["refresh"] else None)
             if found is None:
                 return None
@@ -171,11 +172,18 @@ class BigQueryIcebergMetadataSensor(BigQueryIcebergSourceOperator, BaseSensorOpe
                 return self.run_refresh(context, watch.cloud, attempt, refresh)
             if found.failures:
                 raise found.failures[watch.name]
-            if arguments["refresh"] and watch.table:
-                return self.run_refresh(
-                    context, watch.source.cloud, attempt, partial(refresh_table, watch.source, watch.table)
-                )
-            return self.report(context, found.results[0])
+            if not (arguments["refresh"] and watch.table):
+                return self.report(context, found.results[0])
+            refresh_one = partial(refresh_table, watch.source, watch.table, checked=checked)
+            return self.run_refresh(context, watch.source.cloud, attempt, refresh_one)
+
+    def _poll(self, watch: Watch, event: Mapping[str, Any] | None) -> Outcomes:
+        # The trigger may have found its tables in an audit, so they are audited here too.
+        names = (event or {}).get("tables") or None
+        # In reschedule mode each poke is a new process, so the time of the previous poke cannot be remembered.
+        previous_poke = time.time() - self.poke_interval
+        # A slow folder can be left for later only if this process pokes again, or is about to defer.
+        return watch.poll(names, previous_poke, wait_for_slow=event is not None or self.mode != "poke")
 
     @property
     def _time_limit(self) -> float:

@@ -4,13 +4,16 @@ from __future__ import annotations
 
 import re
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from contextlib import suppress
 from dataclasses import asdict, dataclass, field, replace
+from functools import partial
 from typing import TYPE_CHECKING, Literal
 
 from airflow_iceberg_provider.cli.output import Output, styled
 from airflow_iceberg_provider.cloud.parallel import in_parallel, with_progress
-from airflow_iceberg_provider.external.schema_evolution import exporting_table, plan_schema
+from airflow_iceberg_provider.external.refresh import plan_refresh
+from airflow_iceberg_provider.external.schema_evolution import exporting_table
 from airflow_iceberg_provider.external.sources import FolderSource, NoMetadata, Source, parse_source
 from airflow_iceberg_provider.external.staleness import Audit, Staleness, check_staleness
 from airflow_iceberg_provider.external.table_state import Pointer, TableState
@@ -22,8 +25,15 @@ from airflow_iceberg_provider.managed.export import (
     is_intact,
     recent_exports,
 )
-from airflow_iceberg_provider.managed.kinds import kind_of
-from airflow_iceberg_provider.model.errors import IcebergError, InvalidArgument, NotFound, ServiceError, Unavailable
+from airflow_iceberg_provider.managed.kinds import CatalogKind
+from airflow_iceberg_provider.model.errors import (
+    AccessDenied,
+    IcebergError,
+    InvalidArgument,
+    NotFound,
+    ServiceError,
+    Unavailable,
+)
 from airflow_iceberg_provider.model.ids import DatasetId, TableId
 from airflow_iceberg_provider.model.refresh_options import SourceOptions, WarehouseOptions
 from airflow_iceberg_provider.model.results import Selection
@@ -31,6 +41,7 @@ from airflow_iceberg_provider.model.tables import CATALOG, EXTERNAL, MANAGED, Ta
 from airflow_iceberg_provider.model.uris import GcsUri, is_gcs
 
 if TYPE_CHECKING:
+    from airflow_iceberg_provider.catalogs.client import Catalog
     from airflow_iceberg_provider.cloud.session import Cloud
 
 State = Literal["current", "behind", "stale", "settling", "missing", "held", "orphaned", "unexported", "error"]
@@ -83,7 +94,12 @@ class CatalogStatus(Status):
 
 
 def find_target(cloud: Cloud, name: str, default_project: str | None) -> DatasetId | TableId:
-    """``a.b`` is a table of dataset ``a``, unless there is no such dataset but there is such a project."""
+    """The table, the dataset or the catalog's namespace that ``name`` means.
+
+    ``a.b`` is a table of dataset ``a``, unless there is no such dataset but there is such a project.
+    """
+    if namespace := _find_namespace(cloud, name):
+        return namespace
     try:
         dataset = DatasetId.parse(name, default_project)
     except InvalidArgument:
@@ -112,6 +128,25 @@ def find_target(cloud: Cloud, name: str, default_project: str | None) -> Dataset
     return dataset
 
 
+def _find_namespace(cloud: Cloud, name: str) -> DatasetId | None:
+    """``a.b.c`` is a table of dataset ``a.b``, unless there is no such dataset but there is such a namespace."""
+    if (member := TableId.if_in_catalog(f"{name.strip().removesuffix('/')}.any")) is None:
+        return None
+    try:
+        cloud.bigquery.dataset_location(TableId.parse(name, None).dataset_id)
+    except InvalidArgument:
+        # A catalog's name can hold a dash, and a dataset's cannot.
+        return member.dataset_id
+    except NotFound:
+        with suppress(NotFound, AccessDenied):
+            cloud.bigquery.dataset_location(member.dataset_id)
+            return member.dataset_id
+    except AccessDenied:
+        # An account can be allowed to read a table but not its dataset.
+        pass
+    return None
+
+
 def survey_table(cloud: Cloud, table_id: TableId, source: str | None) -> Status:
     table = cloud.bigquery.find_table(table_id)
     if table is None:
@@ -120,16 +155,8 @@ def survey_table(cloud: Cloud, table_id: TableId, source: str | None) -> Status:
     if source is not None:
         return external_status(cloud, table_id, table, parse_source(cloud, source, SourceOptions()))
     table = table or cloud.bigquery.get_table(table_id)
-    if current := kind_of(table_id).without_export(cloud):
-        reason = f"It is {CATALOG}, so it needs no export and no refresh."
-        return CatalogStatus(
-            str(table_id),
-            "current",
-            reason,
-            current.metadata_uri,
-            last_write=table.modified,
-            snapshot_id=current.snapshot_id,
-        )
+    if table_id.catalog:
+        return _catalog_status(CatalogKind(table_id).catalog(cloud), table_id)
     if table.kind not in (EXTERNAL, MANAGED):
         raise InvalidArgument(f"{table_id} is {table.kind}. Only managed and external Iceberg tables can fall behind.")
     return managed_status(cloud, table) if table.kind == MANAGED else external_status(cloud, table_id, table)
@@ -142,7 +169,24 @@ def survey_dataset(
     source: str | None = None,
     progress: Callable[[str], object] = lambda _: None,
 ) -> list[Status]:
-    """The dataset's Iceberg tables by name. With ``source``, the external ones are those of that warehouse."""
+    """The Iceberg tables of a dataset or a catalog's namespace, by name.
+
+    With ``source``, a dataset's external tables are those of that warehouse.
+    """
+    if "." not in dataset.dataset:
+        found = _dataset_statuses(cloud, dataset, selection, source, progress)
+    elif source is None:
+        found = _namespace_statuses(cloud, dataset, selection, progress)
+    else:
+        raise InvalidArgument(f"{dataset} is a catalog's namespace, so it takes no --source.")
+    if selection.include and not found:
+        raise NotFound(f"No Iceberg table in {dataset} matches --include {', '.join(selection.include)}.")
+    return sorted(found, key=lambda status: status.table)
+
+
+def _dataset_statuses(
+    cloud: Cloud, dataset: DatasetId, selection: Selection, source: str | None, progress: Callable[[str], object]
+) -> list[Status]:
     warehouse = None if source is None else replace(Warehouse.parse(source), selection=selection)
     entries = cloud.bigquery.list_tables(dataset)
     found = _warehouse_statuses(cloud, dataset, warehouse.with_tables(entries), progress) if warehouse else []
@@ -150,7 +194,6 @@ def survey_dataset(
     # A listing does not tell Iceberg tables from others of the same type, so each one is read.
     types = ("TABLE",) if warehouse else ("TABLE", "EXTERNAL")
     listed = {TableId.from_reference(e["tableReference"]): e["type"] for e in entries if e.get("type") in types}
-    chosen = [table for table in listed if selection.takes(table.table, f"{table.dataset}.{table.table}", str(table))]
 
     def if_iceberg(table_id: TableId) -> Status | None:
         try:
@@ -162,13 +205,30 @@ def survey_dataset(
             return managed_status(cloud, table)
         return external_status(cloud, table_id, table) if table and table.kind == EXTERNAL else None
 
+    return found + _check_chosen(if_iceberg, listed, selection, progress)
+
+
+def _namespace_statuses(
+    cloud: Cloud, namespace: DatasetId, selection: Selection, progress: Callable[[str], object]
+) -> list[Status]:
+    # The catalog is asked, because BigQuery's tables.list cannot be trusted for a namespace.
+    member = namespace.table("any")
+    catalog = CatalogKind(member).catalog(cloud)
+    tables = map(namespace.table, catalog.table_names(member.namespace))
+    return _check_chosen(partial(_catalog_status, catalog), tables, selection, progress)
+
+
+def _check_chosen(
+    check: Callable[[TableId], Status | None],
+    tables: Iterable[TableId],
+    selection: Selection,
+    progress: Callable[[str], object],
+) -> list[Status]:
+    chosen = [table for table in tables if selection.takes(table.table, f"{table.dataset}.{table.table}", str(table))]
     if chosen:
-        progress(f"Checking {len(chosen)} tables of {dataset}.")
-    counted = with_progress(if_iceberg, len(chosen), progress)
-    found += filter(None, in_parallel(counted, chosen, WarehouseOptions.max_concurrency))
-    if selection.include and not found:
-        raise NotFound(f"No Iceberg table in {dataset} matches --include {', '.join(selection.include)}.")
-    return sorted(found, key=lambda status: status.table)
+        progress(f"Checking {len(chosen)} tables of {chosen[0].dataset_id}.")
+    counted = with_progress(check, len(chosen), progress)
+    return [status for status in in_parallel(counted, chosen, WarehouseOptions.max_concurrency) if status]
 
 
 def _warehouse_statuses(
@@ -190,6 +250,17 @@ def _warehouse_statuses(
         # A refresh passes over the folder of a managed table that has not been exported yet.
         if not isinstance(outcome, NoMetadata)
     ]
+
+
+def _catalog_status(catalog: Catalog, table_id: TableId) -> CatalogStatus:
+    try:
+        uri, metadata = catalog.current(table_id.name_in_catalog)
+    except IcebergError as error:
+        return CatalogStatus(str(table_id), "error", str(error), error=str(error))
+    reason = f"It is {CATALOG}, so it needs no export and no refresh."
+    return CatalogStatus(
+        str(table_id), "current", reason, uri, last_write=metadata.updated, snapshot_id=metadata.snapshot_id
+    )
 
 
 def managed_status(cloud: Cloud, table: Table) -> ManagedStatus:
@@ -250,12 +321,12 @@ def _orphaned(table_id: TableId, uri: str) -> ExternalStatus:
 def _own_folder(cloud: Cloud, table: Table) -> Source:
     uri = Pointer.of(table).uri
     if not is_gcs(uri):
-        raise InvalidArgument(f"{table.id} reads {uri}, on another cloud, where its folder cannot be listed.")
+        raise InvalidArgument(f"{table.id} reads {uri}, outside Cloud Storage, where its folder cannot be listed.")
     return FolderSource(cloud, GcsUri.parse(uri, f"The URI of {table.id}").parent, SourceOptions())
 
 
 def _compare_with_source(source: Source, table_id: TableId, table: Table | None) -> ExternalStatus:
-    staleness = check_staleness(source, TableState(table_id, table, Pointer.of(table) if table else None), Audit.FULL)
+    staleness = check_staleness(source, TableState.of(table_id, table), Audit.FULL)
     found, pointer = staleness.source, staleness.state.pointer
     name, uri = str(table_id), pointer.uri if pointer else None
     if staleness.behind:
@@ -298,9 +369,10 @@ def _behind(cloud: Cloud, staleness: Staleness) -> ExternalStatus:
     written = found.pending.created if found.pending else file.created
     status = replace(status, latest_uri=file.uri, last_write=written)
     try:
-        return replace(status, schema_changes=tuple(change.text for change in plan_schema(cloud, state, file).changes))
+        plan = plan_refresh(cloud, staleness, file)
     except IcebergError as error:
         return replace(status, reason=f"A refresh would fail. {error}", error=str(error))
+    return replace(status, schema_changes=tuple(change.text for change in plan.changes))
 
 
 @dataclass(frozen=True)
@@ -318,17 +390,21 @@ class Report:
     def show(self, output: Output) -> None:
         external = [status for status in self.statuses if isinstance(status, ExternalStatus)]
         managed = [status for status in self.statuses if isinstance(status, ManagedStatus)]
+        catalog = [status for status in self.statuses if isinstance(status, CatalogStatus)]
         if external:
-            rows = ((*self._cells(s, s.since), "\n".join(s.schema_changes)) for s in external)
-            output.table(("External table", "State", "Behind by", "Last write", "Waiting schema change"), rows)
+            output.table(
+                ("External table", "State", "Behind by", "Last write", "Waiting schema change"),
+                ((*self._cells(s, duration(self._age(s.since))), "\n".join(s.schema_changes)) for s in external),
+            )
         if managed:
-            headers = ("Managed table", "State", "Age of last export", "Last write")
-            output.table(headers, (self._cells(status, status.exported) for status in managed))
-        if catalog := [status for status in self.statuses if isinstance(status, CatalogStatus)]:
-            cells = ((self._cells(status, None), status.snapshot_id or "") for status in catalog)
+            output.table(
+                ("Managed table", "State", "Age of last export", "Last write"),
+                (self._cells(s, duration(self._age(s.exported))) for s in managed),
+            )
+        if catalog:
             output.table(
                 ("Catalog table", "State", "Snapshot", "Last write"),
-                ((*c[:2], snapshot, c[3]) for c, snapshot in cells),
+                (self._cells(s, s.snapshot_id or "") for s in catalog),
             )
         for status in self.statuses:
             if status.state != "current" or _UNVERIFIED in status.reason:
@@ -346,9 +422,9 @@ class Report:
     def _entry(self, status: Status) -> dict[str, object]:
         return asdict(status) | {"ok": not status.fails(self.max_age, self.now)}
 
-    def _cells(self, status: Status, since: float | None) -> tuple[object, ...]:
+    def _cells(self, status: Status, detail: str) -> tuple[object, ...]:
         written = "" if status.last_write is None else f"{duration(self._age(status.last_write))} ago"
-        return status.table, styled(status.state, self._style(status)), duration(self._age(since)), written
+        return status.table, styled(status.state, self._style(status)), detail, written
 
     def _style(self, status: Status) -> str:
         if status.fails(self.max_age, self.now):

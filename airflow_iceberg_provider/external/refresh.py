@@ -10,6 +10,7 @@ import logging
 import re
 from collections.abc import Mapping
 from dataclasses import replace
+from typing import TYPE_CHECKING
 
 from airflow_iceberg_provider.cloud.retry import retry_on_conflict
 from airflow_iceberg_provider.external.schema_evolution import (
@@ -19,7 +20,6 @@ from airflow_iceberg_provider.external.schema_evolution import (
     exporting_table,
     plan_schema,
     refuse_breaking_changes,
-    refuse_unknown_tags,
 )
 from airflow_iceberg_provider.external.sources import SettleTimer, Source, published_file
 from airflow_iceberg_provider.external.staleness import Audit, Staleness, check_staleness
@@ -44,22 +44,39 @@ from airflow_iceberg_provider.model.sql import quote_string
 from airflow_iceberg_provider.model.tables import MAX_LABELS, Resource, Table
 from airflow_iceberg_provider.model.uris import GcsUri, is_gcs
 
+if TYPE_CHECKING:
+    from airflow_iceberg_provider.cloud.session import Cloud
+
 log = logging.getLogger(__name__)
 
 Labels = Mapping[str, str | None]
 
 
 def refresh_table(
-    source: Source, table_id: TableId, options: RefreshOptions, jobs: JobRunner, audit: Audit = Audit.FULL
+    source: Source,
+    table_id: TableId,
+    options: RefreshOptions,
+    jobs: JobRunner,
+    audit: Audit = Audit.FULL,
+    checked: Staleness | None = None,
 ) -> Result:
-    """Create or move the table. The result's ``changed`` is also true if an earlier try of the task made the change."""
-    result = retry_on_conflict(f"refresh {table_id}", _Refresh(source, table_id, options, jobs, audit).run)
-    return replace(result, inputs=(str(source),))
+    """Create or move the table. The result's ``changed`` is also true if an earlier try of the task made the change.
+
+    ``checked`` is a check of this table, with the same ``audit``, that the caller has just made. It is not repeated.
+    """
+    refresh = _Refresh(source, table_id, options, jobs, audit, checked)
+    return replace(retry_on_conflict(f"refresh {table_id}", refresh.run), inputs=(str(source),))
 
 
 class _Refresh:
     def __init__(
-        self, source: Source, table_id: TableId, options: RefreshOptions, jobs: JobRunner, audit: Audit
+        self,
+        source: Source,
+        table_id: TableId,
+        options: RefreshOptions,
+        jobs: JobRunner,
+        audit: Audit,
+        checked: Staleness | None,
     ) -> None:
         self.source = source
         self.cloud = source.cloud
@@ -68,44 +85,25 @@ class _Refresh:
         self.jobs = jobs
         self.attempt = jobs.attempt
         self.audit = audit
+        self._checked = checked
         self._timer = SettleTimer()
         # The result of the last write that was sent. A write that succeeded looks like a conflict if its reply is lost.
         self._sent: Result | None = None
 
     def run(self) -> Result:
-        # Read the table, then find the source's current file. The timer limits how often that is repeated.
-        while True:
-            state = read_table(self.cloud, self.id)
-            staleness = check_staleness(self.source, state, self.audit, self._timer.now)
-            if not self._timer.wait_if_pending(staleness.source, state.pointer):
-                break
+        # Read the table, then find the source's current file.
+        staleness = self._check()
         log.info("%s", staleness.describe())
-        if not state.was_changed_by(self.attempt):
+        table = staleness.state.table
+        if not staleness.state.was_changed_by(self.attempt):
             self._sent = None
         if (file := staleness.source.new_file) is None:
             return self._keep_file(staleness)
 
-        if file.metadata and self.cloud.storage.lacks_manifest_list(file.metadata):
-            raise DamagedMetadata(
-                f"{file.uri} was not published, because its manifest list {file.metadata.manifest_list} is gone. "
-                "Have its writer commit or export again."
-            )
-
-        if is_gcs(file.uri) and (misread := re.search(r",|(?<!:)//", file.uri)):
-            raise Refused(
-                f"BigQuery cannot read {file.uri}, because of the {misread[0]!r} in its name. Move the table to a "
-                "folder without one."
-            )
-
         # Work out the schema.
-        managed = staleness.source.managed or exporting_table(self.cloud, file.uri)
-        plan = plan_schema(self.cloud, state, file, managed)
-        refuse_unknown_tags(self.cloud, state, file, plan, managed)
-        if state.table and self.options.on_breaking_change == "fail":
-            refuse_breaking_changes(state.table, file, plan)
-        if state.pointer and state.pointer.is_at(file.uri, file.generation, file.created):
-            # The file is published again only because BigQuery did not detect its columns the first time.
-            plan = replace(plan, send=True, detect=False)
+        plan = plan_refresh(self.cloud, staleness, file)
+        if table and self.options.on_breaking_change == "fail":
+            refuse_breaking_changes(table, file, plan)
 
         # Patch the table, or create it.
         try:
@@ -118,9 +116,17 @@ class _Refresh:
                 raise PreconditionFailed(f"{file.uri} was deleted before it could be published.") from error
             raise
 
+    def _check(self) -> Staleness:
+        """Compare the table with its source, and again after each wait for a new file to settle."""
+        staleness, self._checked = self._checked, None
+        while staleness is None or self._timer.wait_if_pending(staleness.source, staleness.state.pointer):
+            staleness = check_staleness(self.source, read_table(self.cloud, self.id), self.audit, self._timer.now)
+        return staleness
+
     def _publish(self, staleness: Staleness, file: MetadataFile, plan: SchemaPlan) -> Result:
         table = staleness.state.table
-        labels = labels_for(file, plan.schema, plan.digest, self.attempt.digest)
+        columns = None if plan.columns is None else columns_digest(plan.columns)
+        labels = labels_for(file, plan.fields_digest, columns, self.attempt.digest)
         result = replace(staleness.result(), schema_changes=tuple(change.text for change in plan.changes))
         result = self._sent = self._with_sent_write(result)
         written = self._patch(table, file.uri, plan, labels) if table else self._create(file.uri, plan, labels)
@@ -241,6 +247,33 @@ class _Refresh:
         wanted = self.options.require_partition_filter
         current = bool(table and table.resource.get("requirePartitionFilter"))
         return {} if wanted is None or wanted == current else {"requirePartitionFilter": wanted}
+
+
+def plan_refresh(cloud: Cloud, staleness: Staleness, file: MetadataFile) -> SchemaPlan:
+    """What publishing ``file`` means for the table's columns. This only reads, and raises if it must not be done."""
+    _refuse_unreadable(cloud, file)
+    managed = staleness.source.managed or exporting_table(cloud, file.uri)
+    plan, pointer = plan_schema(cloud, staleness.state, file, managed), staleness.state.pointer
+    if pointer and pointer.is_at(file.uri, file.generation, file.created):
+        # The file is published again only because BigQuery did not detect its columns the first time.
+        return replace(plan, send=True, detect=False)
+    return plan
+
+
+def _refuse_unreadable(cloud: Cloud, file: MetadataFile) -> None:
+    """Refuse a file that BigQuery's queries could not read, because a patch may succeed all the same."""
+    if file.metadata and cloud.storage.lacks_manifest_list(file.metadata):
+        raise DamagedMetadata(
+            f"{file.uri} was not published, because its manifest list {file.metadata.manifest_list} is gone. "
+            "Have its writer commit or export again."
+        )
+    if is_gcs(file.uri) and (misread := re.search(r"[,*]|(?<!:)//", file.uri)):
+        raise Refused(
+            f"BigQuery cannot read {file.uri}, because of the {misread[0]!r} in its name. Move the table to a "
+            "folder without one."
+        )
+    if file.metadata and file.metadata.unsupported:
+        raise Refused(f"The table in {file.uri} {file.metadata.unsupported}. The file was not published.")
 
 
 def _has_columns(table: Table, columns: Schema) -> bool:

@@ -47,15 +47,14 @@ class SchemaPlan:
     send: bool = False
     detect: bool = False
     # The digest of the Iceberg schema.
-    schema: str | None = None
-
-    @property
-    def digest(self) -> str | None:
-        return None if self.columns is None else columns_digest(self.columns)
+    fields_digest: str | None = None
 
 
-def plan_schema(cloud: Cloud, state: TableState, file: MetadataFile, managed: Table | None = None) -> SchemaPlan:
-    """Work out the columns that the table must have to read ``file``. ``managed`` is the table that exported it."""
+def plan_schema(cloud: Cloud, state: TableState, file: MetadataFile, managed: Table | None) -> SchemaPlan:
+    """Work out the columns that the table must have to read ``file``. ``managed`` is the table that exported it.
+
+    This raises if a column could lose its policy tag.
+    """
     table, pointer = state.table, state.pointer
     before = table.schema if table else ()
     if file.metadata is None:
@@ -65,8 +64,6 @@ def plan_schema(cloud: Cloud, state: TableState, file: MetadataFile, managed: Ta
                 f"the schema in {file.uri}, on another cloud. Give the table's catalog as source."
             )
         return SchemaPlan(None, detect=True)
-    if file.metadata.unsupported:
-        raise Refused(f"The table in {file.uri} {file.metadata.unsupported}. The file was not published.")
     fields = parse_fields(file.metadata.schema, file.uri)
     earlier = None
     # An interrupted refresh can leave columns that are not those of the published file. Those are matched by name.
@@ -86,22 +83,23 @@ def plan_schema(cloud: Cloud, state: TableState, file: MetadataFile, managed: Ta
             "shows what became of it. If it was dropped, take its tag off; if it was renamed, give the table the "
             "new URI and a schema with the tag by hand."
         )
+    _refuse_unknown_tags(cloud, file, before, columns, managed)
     differs = columns != before
     send = differs and (_is_annotated(columns) or _is_annotated(before))
     return SchemaPlan(columns, evolution.changes if table else (), send, differs and not send, _fields_digest(fields))
 
 
-def refuse_unknown_tags(
-    cloud: Cloud, state: TableState, file: MetadataFile, plan: SchemaPlan, managed: Table | None
+def _refuse_unknown_tags(
+    cloud: Cloud, file: MetadataFile, before: Schema, columns: Schema, managed: Table | None
 ) -> None:
     """Refuse to give the table a column from an export, if no managed table shows whether it had a policy tag."""
     uri = file.uri
     if managed and file.created and file.created < managed.created:
         # The export comes from an earlier table of that name.
         managed = None
-    known = (*(state.table.schema if state.table else ()), *(managed.schema if managed else ()))
+    known = (*before, *(managed.schema if managed else ()))
     paths = {path.lower() for path, _ in walk(known)}
-    new = [path for path, column in walk(plan.columns or ()) if path.lower() not in paths and not column.policy_tags]
+    new = [path for path, column in walk(columns) if path.lower() not in paths and not column.policy_tags]
     if new and managed:
         raise IcebergError(
             f"{uri} has the column {new[0]}, which {managed.id} no longer has, so its policy tag cannot be known. "

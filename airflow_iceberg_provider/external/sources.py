@@ -275,7 +275,7 @@ class CatalogSource(Source):
     def _catalog(self) -> Catalog:
         from airflow_iceberg_provider.catalogs.client import Catalog
 
-        return Catalog(self.cloud, dict(self._properties))
+        return Catalog(self.cloud, self._properties)
 
     def load_table(self) -> IcebergTable:
         return self._catalog.load_table(self._identifier)
@@ -297,15 +297,15 @@ def parse_source(
     source = text(value, "source")
     scheme = uri_scheme(source)
     if scheme is None:
-        if catalog is None and (table := TableId.if_in_catalog(source)):
+        if catalog is not None:
+            return CatalogSource(cloud, source, options, catalog)
+        if table := TableId.if_in_catalog(source):
             return _table_source(cloud, table, options)
-        if catalog is None:
-            raise InvalidArgument(
-                f"source={source[:200]!r} is not a URI. Write gs://bucket/table, the URI of a metadata file, "
-                "bigquery://project/dataset/table or project.catalog.namespace.table, or set catalog_conn_id for a "
-                "name in another catalog."
-            )
-        return CatalogSource(cloud, source, options, catalog)
+        raise InvalidArgument(
+            f"source={source[:200]!r} is not a URI. Write gs://bucket/table, the URI of a metadata file, "
+            "bigquery://project/dataset/table or project.catalog.namespace.table, or set catalog_conn_id for a "
+            "name in another catalog."
+        )
     if scheme == "bigquery":
         return _table_source(cloud, _table_in_uri(source, cloud.project), options)
     if is_metadata_file(source):

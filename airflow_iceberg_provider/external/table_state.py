@@ -121,6 +121,10 @@ class TableState:
     table: Table | None = None
     pointer: Pointer | None = None
 
+    @classmethod
+    def of(cls, table_id: TableId, table: Table | None) -> TableState:
+        return cls(table_id, table, Pointer.of(table) if table else None)
+
     def was_changed_by(self, attempt: Attempt) -> bool:
         """Whether the last refresh that changed the table was a try of ``attempt``'s task instance."""
         return self.pointer is not None and self.pointer.task == attempt.digest
@@ -132,8 +136,7 @@ def read_table(cloud: Cloud, table_id: TableId) -> TableState:
     A patch under the table's etag then proves that no other refresh has published a later state of the source.
     """
     kind_of(table_id).refuse({"a refresh": True})
-    table = cloud.bigquery.find_table(table_id)
-    return TableState(table_id, table, Pointer.of(table) if table else None)
+    return TableState.of(table_id, cloud.bigquery.find_table(table_id))
 
 
 def labels_describe(labels: Mapping[str, str], uri: str) -> bool:

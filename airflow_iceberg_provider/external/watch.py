@@ -76,7 +76,10 @@ class TableWatch:
         :param wait_for_slow: Whether a dataset's poll that finds no table behind waits for its slow folders. A
             caller that will poll the same watch again has no need to.
         """
-        audit = _audit(self.name, names, since, due_audit)
+        return self.check(_audit(self.name, names, since, due_audit))
+
+    def check(self, audit: Audit) -> Outcomes:
+        """Check the table now, with this audit."""
         try:
             if self.table is None:
                 return {self.name: self._check_after(audit)}
@@ -99,7 +102,7 @@ class TableWatch:
 
 
 class DatasetWatch:
-    """Compares each table of a warehouse with its external table. Its methods are those of ``TableWatch``."""
+    """Compares each table of a warehouse with its external table. ``TableWatch`` documents its methods."""
 
     def __init__(self, cloud: Cloud, dataset: DatasetId, warehouse: Warehouse) -> None:
         self.cloud = cloud

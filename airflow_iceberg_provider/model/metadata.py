@@ -76,7 +76,7 @@ class Metadata:
     schemas: tuple[dict[str, Any], ...]
     # When the writer says that it made this version, in seconds since the epoch. It is on the writer's clock.
     updated: float | None = None
-    # The current snapshot's manifest list. A catalog's reply does not give it.
+    # The current snapshot's manifest list. It is not taken from a REST catalog's reply.
     manifest_list: str | None = dataclass_field(default=None, compare=False)
     # Why BigQuery cannot read the table, apart from its columns. It completes the sentence "The table ...".
     unsupported: str | None = None
@@ -230,7 +230,8 @@ class _KeptFields:
         schemas = tuple(document.get("schemas") or [document["schema"]])
         current = [schema for schema in schemas if schema.get("schema-id") == document.get("current-schema-id")]
         schema = current[0] if current else document["schema"]
-        iter(schema["fields"])
+        if not isinstance(schema["fields"], list):
+            raise TypeError("the fields of its schema are not a list")
         given, updated = document.get("current-snapshot-id"), document.get("last-updated-ms")
         snapshot_id = None if given in (None, -1) else str(int(given))
         snapshot = next((kept for kept in self._snapshots if str(kept.get("snapshot-id")) == snapshot_id), {})

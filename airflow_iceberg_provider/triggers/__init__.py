@@ -27,7 +27,13 @@ from airflow_iceberg_provider.model.refresh_options import (
     check_arguments,
     is_template,
 )
-from airflow_iceberg_provider.triggers.polling import BigQueryIcebergBaseTrigger, import_clients, off_loop, try_once
+from airflow_iceberg_provider.triggers.polling import (
+    BigQueryIcebergBaseTrigger,
+    Poller,
+    import_clients,
+    off_loop,
+    try_once,
+)
 
 if TYPE_CHECKING:
     from airflow_iceberg_provider.jobs.runner import JobPoller
@@ -118,7 +124,6 @@ class BigQueryIcebergMetadataTrigger(BigQueryIcebergBaseTrigger, BaseEventTrigge
         """Never returns, because Airflow would start it again at once, with its back-off forgotten."""
         await off_loop(import_clients)
         from airflow_iceberg_provider.external.watch import EventSchedule, Reason
-        from airflow_iceberg_provider.triggers.polling import Poller
 
         schedule = EventSchedule()
         with Poller(self.hook, self._watch, self.poke_interval, self.subscription) as poller:
@@ -170,7 +175,6 @@ class BigQueryIcebergSensorTrigger(BigQueryIcebergBaseTrigger):
     async def run(self) -> AsyncIterator[TriggerEvent]:
         await off_loop(import_clients)
         from airflow_iceberg_provider.external.watch import SensorDelay
-        from airflow_iceberg_provider.triggers.polling import Poller
 
         due: list[str] = []
         with Poller(self.hook, self._watch, self.poke_interval, self.subscription) as poller:
@@ -181,13 +185,6 @@ class BigQueryIcebergSensorTrigger(BigQueryIcebergBaseTrigger):
                 for name, when in ready_times.items():
                     poller.poll_at(name, when)
         yield TriggerEvent({"deadline": self.deadline, "tables": due[:_NAMED_TABLES]})
-
-
-def _storable(arguments: Mapping[str, Any]) -> dict[str, Any]:
-    return {
-        name: sorted(value) if isinstance(value, list | tuple | set | frozenset) else value
-        for name, value in arguments.items()
-    }
 
 
 class BigQueryIcebergJobTrigger(BigQueryIcebergBaseTrigger):
@@ -238,3 +235,11 @@ class BigQueryIcebergJobTrigger(BigQueryIcebergBaseTrigger):
         from airflow_iceberg_provider.jobs.runner import cancel_job
 
         in_parallel(partial(cancel_job, self.hook.cloud.bigquery), self._unfinished)
+
+
+def _storable(arguments: Mapping[str, Any]) -> dict[str, Any]:
+    """Turn each collection into a sorted list, so that equal triggers are stored alike."""
+    return {
+        name: sorted(value) if isinstance(value, list | tuple | set | frozenset) else value
+        for name, value in arguments.items()
+    }

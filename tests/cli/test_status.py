@@ -1,10 +1,12 @@
 import json
 
+import pyarrow as pa
 import pytest
 
 from airflow_iceberg_provider.cli.samples import commit_visits
 from airflow_iceberg_provider.cli.status import duration, parse_duration
 from airflow_iceberg_provider.hooks import BigQueryIcebergHook
+from airflow_iceberg_provider.model.ids import TableId
 from airflow_iceberg_provider.model.uris import GcsUri
 
 
@@ -250,3 +252,57 @@ def test_a_damaged_export_fails_at_once(cli, sandbox, orders):
     sandbox.put(sandbox.list("gs://lake/orders/metadata/v1")[0], "{")
     result = cli("status", "lake.orders", "--max-age=1d")
     assert (result.exit_code, "Its last export is damaged" in result.output) == (1, True)
+
+
+def test_a_tagged_column_that_was_renamed_does_not_count_as_a_failure(cli, sandbox, cloud, orders):
+    managed = cloud.bigquery.get_table(TableId("local", "lake", "orders"))
+    tag = {"policyTags": {"names": ["projects/local/locations/us/taxonomies/1/policyTags/2"]}}
+    cloud.bigquery.patch_table(managed, {"schema": {"fields": [managed.fields[0] | tag]}})
+    sandbox.query("EXPORT TABLE METADATA FROM lake.orders")
+    arguments = {"external_table": "lake.copy", "source": "gs://lake/orders", "biglake_connection_id": "us.lake"}
+    BigQueryIcebergHook().refresh_table(**arguments)
+    sandbox.query("ALTER TABLE lake.orders RENAME COLUMN id TO customer")
+    sandbox.query("EXPORT TABLE METADATA FROM lake.orders")
+    (entry,) = cli("status", "lake.copy", "--json").document["external"]
+    assert (entry["state"], entry["error"]) == ("behind", None)
+    assert tuple(entry["schema_changes"]) == tuple(BigQueryIcebergHook().refresh_table(**arguments)["schema_changes"])
+
+
+@pytest.mark.parametrize(("lost", "cause"), [("table", "dropped or replaced"), ("manifest list", "manifest list")])
+def test_an_export_that_a_refresh_would_refuse_says_so(cli, sandbox, orders, lost, cause):
+    sandbox.query("EXPORT TABLE METADATA FROM lake.orders")
+    if lost == "table":
+        sandbox.query("DROP TABLE lake.orders")
+    else:
+        sandbox.delete(next(uri for uri in sandbox.list("gs://lake/orders/metadata/") if "manifest-list" in uri))
+    (entry,) = cli("status", "lake.copy", "--source=gs://lake/orders", "--json").document["external"]
+    assert entry["reason"].startswith("A refresh would fail.")
+    assert cause in entry["error"]
+
+
+class TestNamespaces:
+    @pytest.fixture(params=["lakehouse", "acme-lake"])
+    def namespace(self, sandbox, request):
+        for name in ("shop.orders", "shop.returns", "web.visits"):
+            sandbox.catalog(request.param).create_table(name, pa.schema({"id": pa.int64()}))
+        return f"local.{request.param}.shop"
+
+    def test_each_chosen_table_is_shown(self, cli, namespace):
+        orders, returns = f"{namespace}.orders", f"{namespace}.returns"
+        assert states(cli("status", namespace, "--json")) == {orders: "current", returns: "current"}
+        assert states(cli("status", f"`{namespace}`", "--exclude=ret*", "--json")) == {orders: "current"}
+
+    def test_one_unreadable_table_does_not_hide_the_others(self, cli, sandbox, namespace):
+        sandbox.inject("lakehouse.loadTable", 403, times=None, match="returns")
+        result = cli("status", namespace)
+        assert result.exit_code == 3
+        assert all(text in result.output for text in ("current", f"{namespace}.returns: Could not read"))
+
+    def test_bad_input_gets_a_message(self, cli, namespace):
+        assert "takes no --source" in cli("status", namespace, "--source=gs://lake/tables").output
+        assert "matches --include typo" in cli("status", namespace, "--include=typo").output
+        assert cli("status", f"{namespace}s").exit_code == 3
+
+    def test_a_table_of_the_same_name_comes_first(self, cli, sandbox, orders):
+        sandbox.catalog("lake").create_table("orders.t", pa.schema({"id": pa.int64()}))
+        assert states(cli("status", "local.lake.orders", "--json")) == {"local.lake.orders": "unexported"}

@@ -17,7 +17,8 @@ def test_an_account_that_may_not_read_the_buckets_settings_creates_the_table(san
     assert refresh()["changed"]
 
 
-def test_a_metadata_file_with_a_comma_in_its_name_is_refused(writer, refresh):
-    writer(folder="gs://lake/a,b").commit()
-    with pytest.raises(Refused, match="because of the ','"):
-        refresh("gs://lake/a,b")
+@pytest.mark.parametrize("mark", [",", "*"])
+def test_a_metadata_file_whose_name_bigquery_would_misread_is_refused(writer, refresh, mark):
+    writer(folder=f"gs://lake/a{mark}b").commit()
+    with pytest.raises(Refused, match=f"because of the '[{mark}]'"):
+        refresh(f"gs://lake/a{mark}b")

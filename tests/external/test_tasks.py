@@ -126,6 +126,26 @@ def test_a_retry_does_not_wait_for_the_change_that_it_has_made(writer, run_task)
     assert (task.tries, task.value["changed"], task.value["metadata_uri"]) == (2, True, uri)
 
 
+@pytest.mark.parametrize("overtaken", [False, True])
+def test_a_resumed_sensor_reads_its_table_once_unless_another_refresh_overtakes_it(
+    sandbox, writer, refresh, run_task, external, overtaken
+):
+    table = writer("hadoop")
+    table.commit()
+    refresh()
+    sandbox.inject("tables.get", skip=1, call=table.commit)
+    sandbox.requests.clear()
+    if overtaken:
+        sandbox.inject("tables.patch", call=lambda: (table.commit(), refresh()))
+    task = run_task(Sensor, refresh=True, deferrable=True, poke_interval=0.05, **EVENTS)
+    assert task.value["metadata_uri"] == external.uri == table.log[-1]
+    if not overtaken:
+        # The first run, the trigger and the resumed run each read the table and the folder once.
+        operations = [request.operation for request in sandbox.requests]
+        before = operations[: operations.index("tables.patch")]
+        assert (before.count("tables.get"), before.count("objects.list")) == (3, 3)
+
+
 def test_a_datasets_sensor_goes_ahead_past_a_bad_table(writer, new_dag, external):
     good = writer(folder="gs://lake/w/good").commit()
     writer(folder="gs://lake/w/bad").commit(content=b"{")
