@@ -5,6 +5,7 @@ It sends only requests that read.
 
 from __future__ import annotations
 
+import re
 import shlex
 from collections.abc import Callable, Iterator
 from dataclasses import asdict, dataclass, replace
@@ -30,6 +31,8 @@ _READ = ("storage.objects.get", "storage.objects.list")
 _MANAGED_ROLES = ("roles/storage.objectUser", "roles/storage.legacyBucketReader")
 _READER_ROLE = "roles/storage.objectViewer"
 _DEFAULT_CONNECTION = "__default_cloudresource_connection__"
+# Google's denial when an API is not enabled. It names the project, and then the API in a link.
+_DISABLED_API = r"in project (?P<project>\S+) before or it is disabled.*/apis/api/(?P<api>[\w.-]+)"
 _STYLES = {OK: "green", WARNING: "yellow", PROBLEM: "bold red"}
 
 # How the names of the regions inside each BigQuery multi-region begin.
@@ -83,6 +86,9 @@ class Checks:
             if QUOTA_PROJECT_ROLE in str(denial):
                 project = self.cloud.credentials.quota_project_id or "QUOTA_PROJECT"
                 name, if_denied, fix = "quota project", PROBLEM, (self._grant_in_project(QUOTA_PROJECT_ROLE, project),)
+            elif disabled := re.search(_DISABLED_API, str(denial)):
+                enable = ("gcloud", "services", "enable", disabled["api"], f"--project={disabled['project']}")
+                fix = (_shell_command(*enable),)
             self.findings.append(Finding(name, if_denied, str(denial), fix))
 
 

@@ -6,7 +6,7 @@ import json
 import logging
 import re
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import TYPE_CHECKING
@@ -15,8 +15,8 @@ from airflow_iceberg_provider.cloud.retry import retry_on_conflict
 from airflow_iceberg_provider.jobs.config import Work
 from airflow_iceberg_provider.jobs.runner import JobRunner
 from airflow_iceberg_provider.managed.kinds import kind_of
-from airflow_iceberg_provider.model.arguments import names, text, texts
-from airflow_iceberg_provider.model.errors import InvalidArgument, Refused
+from airflow_iceberg_provider.model.arguments import bare_name, names, refuse_blank, texts
+from airflow_iceberg_provider.model.errors import InvalidArgument, JobFailed, Refused
 from airflow_iceberg_provider.model.jobs import Job
 from airflow_iceberg_provider.model.results import Result
 from airflow_iceberg_provider.model.schema import (
@@ -32,7 +32,7 @@ from airflow_iceberg_provider.model.schema import (
     tags_by_path,
 )
 from airflow_iceberg_provider.model.sql import quote_name, quote_string
-from airflow_iceberg_provider.model.tables import Partitioning, Resource, Table, refuse_blank
+from airflow_iceberg_provider.model.tables import Partitioning, Resource, Table
 
 if TYPE_CHECKING:
     from airflow_iceberg_provider.cloud.bigquery import BigQuery
@@ -42,6 +42,8 @@ log = logging.getLogger(__name__)
 # Each statement ends with a comment that lists its changes in words. A retry reports them from there, because the
 # table no longer shows what was different.
 _CHANGES = "\n-- changes: "
+# BigQuery's words when SET DATA TYPE meets a REQUIRED column. The statement has no way to state NOT NULL.
+_CANNOT_WIDEN_REQUIRED = "cannot change mode via SET DATA TYPE"
 
 # A clause of ALTER TABLE, and its description for the task's result.
 Action = tuple[str, str]
@@ -66,9 +68,10 @@ class Changes:
         for name in (*texts(drop, "drop_columns"), *(rename or {}).values()):
             refuse_blank(name, "A name in drop_columns or rename_columns")
         if isinstance(widen, Mapping):
-            widen = [{"name": name, "type": type_name} for name, type_name in widen.items()]
+            widen = [{"name": bare_name(name, "widen_columns"), "type": new} for name, new in widen.items()]
+        renames = (rename or {}).items()
         changes = cls(
-            tuple((text(old, "rename_columns"), text(new, "rename_columns")) for old, new in (rename or {}).items()),
+            tuple((bare_name(old, "rename_columns"), bare_name(new, "rename_columns")) for old, new in renames),
             parse_schema(add or (), "add_columns"),
             names(drop, "drop_columns"),
             parse_schema(widen or (), "widen_columns"),
@@ -97,7 +100,7 @@ class Changes:
 
 
 def alter_table(
-    jobs: JobRunner, table: Table, changes: Changes, steps: Iterable[str] = (), step_prefix: str = ""
+    jobs: JobRunner, table: Table, changes: Changes, steps: Collection[str] = (), step_prefix: str = ""
 ) -> Result:
     """Make the changes that the table still lacks, with one job for each kind of change.
 
@@ -106,12 +109,20 @@ def alter_table(
     """
     kind = kind_of(table.id)
     kind.refuse_policy_tags(changes.add)
-    actions: dict[str, list[Action]] = {step: [] for step in steps} | plan_actions(kind.writable(table), changes)
-    ran = [jobs.run(step_prefix + step, table.location, partial(_work, table, todo)) for step, todo in actions.items()]
+    actions = _plan_actions(kind.writable(table), changes, steps)
+    try:
+        ran = [jobs.run(step_prefix + s, table.location, partial(_work, table, todo)) for s, todo in actions.items()]
+    except JobFailed as failure:
+        if _CANNOT_WIDEN_REQUIRED not in str(failure):
+            raise
+        raise Refused(
+            f"{failure} BigQuery does not widen a REQUIRED column. Make it NULLABLE as well, with relax_columns or in "
+            "schema_fields, or add a new column."
+        ) from None
     done = [job for job in ran if job]
     after = kind.get(jobs.cloud) if done else table
     # The table is checked, because ADD COLUMN IF NOT EXISTS succeeds even if another task added a different column.
-    if undone := [words for todo in plan_actions(after, changes).values() for _, words in todo]:
+    if undone := [words for todo in _plan_actions(after, changes).values() for _, words in todo]:
         raise Refused(
             f"{table.id} does not show these changes, although their statements ran: {'; '.join(undone[:20])}. "
             "Something else may be altering it. Clear the task to make them again."
@@ -148,20 +159,6 @@ def with_changes(sql: str, words: Sequence[str]) -> str:
     return sql + _CHANGES + json.dumps(words) if words else sql
 
 
-def plan_actions(table: Table, changes: Changes) -> dict[str, list[Action]]:
-    """The actions that are still needed, by step. All of them are checked before the first statement runs."""
-    columns = by_key(table.schema)
-    # Each kind of action has its own statement, because BigQuery does not let every kind share one.
-    steps = {
-        "rename": _rename(table, columns, changes.rename),
-        "add": _add(table, columns, changes.add),
-        "drop": _drop(table, columns, changes.drop),
-        "widen": _widen(table, columns, changes.widen),
-        "relax": _relax(table, columns, changes.relax),
-    }
-    return {step: list(actions) for step, actions in steps.items() if getattr(changes, step)}
-
-
 def set_policy_tags(bigquery: BigQuery, table: Table, wanted: Schema) -> Table:
     """Give the table the policy tags of ``wanted``. A tag that it already has is never removed or replaced."""
     tagged = patch_table(bigquery, table, lambda live: live.schema_patch(tagged_like(wanted, live.schema)))
@@ -193,7 +190,11 @@ def update_settings(jobs: JobRunner, table: Table, missing: Callable[[Table], Re
     kind = kind_of(table.id)
     if kind.takes_patches:
         return patch_table(jobs.cloud.bigquery, table, missing)
-    if not jobs.run(step, table.location, lambda: _settings_work(table, missing(table))):
+    patch = missing(table)
+    # Each step is one statement. A script would meet the limit on a table's updates, and could not be resubmitted.
+    steps = {step: _settings_clauses(table, patch), f"{step}_columns": list(_description_clauses(table, patch))}
+    ran = [jobs.run(name, table.location, partial(_statement, table, clauses)) for name, clauses in steps.items()]
+    if not any(ran):
         return table
     altered = kind.get(jobs.cloud)
     if ignored := " or the ".join(missing(altered)):
@@ -208,27 +209,48 @@ def table_options(description: str, labels: Mapping[str, str]) -> list[str]:
     return [f"{key}={value}" for key, value in options.items() if value]
 
 
-def _settings_work(table: Table, patch: Resource) -> Work | None:
+def _settings_clauses(table: Table, patch: Resource) -> list[str]:
     # DDL replaces all the labels, where a patch adds to them.
     options = table_options(patch.get("description", ""), table.labels | patch["labels"] if "labels" in patch else {})
-    clauses = [f"SET OPTIONS({', '.join(options)})"] if options else []
+    return [f"SET OPTIONS({', '.join(options)})"] if options else []
+
+
+def _description_clauses(table: Table, patch: Resource) -> Iterator[str]:
     for old, new in zip(table.schema, parse_schema(patch.get("schema", table.fields)), strict=True):
         if new.fields != old.fields:
             raise Refused(
                 f"DDL cannot describe the fields of {old.name!r} in {table.id}. Leave their descriptions out."
             )
         if new.description != old.description:
-            clauses.append(
-                f"ALTER COLUMN {quote_name(old.name)} SET OPTIONS(description={quote_string(new.description)})"
-            )
-    return Work.query(";\n".join(f"ALTER TABLE {table.id.sql} {clause}" for clause in clauses)) if clauses else None
+            yield f"ALTER COLUMN {quote_name(old.name)} SET OPTIONS(description={quote_string(new.description)})"
 
 
-def _work(table: Table, actions: list[Action]) -> Work | None:
-    if not actions:
-        return None
-    clauses, words = zip(*actions, strict=True)
-    return Work.query(with_changes(f"ALTER TABLE {table.id.sql}\n" + ",\n".join(clauses), words))
+def _work(table: Table, actions: Sequence[Action]) -> Work | None:
+    return _statement(table, [clause for clause, _ in actions], [words for _, words in actions])
+
+
+def _statement(table: Table, clauses: Sequence[str], words: Sequence[str] = ()) -> Work | None:
+    return Work.query(with_changes(f"ALTER TABLE {table.id.sql}\n" + ",\n".join(clauses), words)) if clauses else None
+
+
+def _plan_actions(table: Table, changes: Changes, also: Collection[str] = ()) -> dict[str, list[Action]]:
+    """The actions that are still needed, for the steps that ``changes`` asks for and those of ``also``, in order.
+
+    All of them are checked before the first statement runs.
+    """
+    columns = by_key(table.schema)
+    # Each kind of action has its own statement, because BigQuery does not let every kind share one.
+    steps = {
+        "rename": _rename(table, columns, changes.rename),
+        "add": _add(table, columns, changes.add),
+        "drop": _drop(table, columns, changes.drop),
+        "widen": _widen(table, columns, changes.widen),
+        "relax": _relax(table, columns, changes.relax),
+    }
+    if any(name.lower() in by_key(changes.widen) for name in changes.relax):
+        # Widening moves to the end, because BigQuery may refuse it while the column is still REQUIRED.
+        steps["widen"] = steps.pop("widen")
+    return {step: list(actions) for step, actions in steps.items() if getattr(changes, step) or step in also}
 
 
 def _rename(table: Table, columns: dict[str, Column], renames: Iterable[tuple[str, str]]) -> Iterator[Action]:

@@ -23,8 +23,8 @@ log = logging.getLogger(__name__)
 
 # A label on a restoring job. Its value is a digest of the time that it restores.
 _AS_OF = "iceberg-as-of"
-# BigQuery's words for a time before the window, or before the table was made.
-_OUT_OF_REACH = "Invalid snapshot time"
+# BigQuery's two wordings for a time before the window, or before the table was made.
+_OUT_OF_REACH = ("Invalid snapshot time", "Invalid time travel timestamp")
 _WRITTEN_SINCE = "has been written since this task restored it"
 
 
@@ -228,7 +228,7 @@ def _without_retry_advice(error: IcebergError) -> str:
 
 
 def _explained(error: IcebergError, table: TableId, as_of: datetime) -> IcebergError:
-    if _OUT_OF_REACH not in str(error):
+    if not any(words in str(error) for words in _OUT_OF_REACH):
         return error
     return Refused(
         f"{table} cannot be restored to {as_of}: that is before the table was made, or outside its dataset's time "

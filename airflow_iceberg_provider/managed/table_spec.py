@@ -10,7 +10,7 @@ from airflow_iceberg_provider.jobs.config import Work, query_parameters
 from airflow_iceberg_provider.managed import history
 from airflow_iceberg_provider.managed.alter import Changes, table_options
 from airflow_iceberg_provider.managed.kinds import kind_of
-from airflow_iceberg_provider.model.arguments import choice, names, optional, positive_number, text, texts
+from airflow_iceberg_provider.model.arguments import choice, names, optional, positive_number, refuse_blank, text, texts
 from airflow_iceberg_provider.model.errors import InvalidArgument, Refused
 from airflow_iceberg_provider.model.ids import ConnectionId, TableId
 from airflow_iceberg_provider.model.schema import (
@@ -25,7 +25,7 @@ from airflow_iceberg_provider.model.schema import (
     walk,
 )
 from airflow_iceberg_provider.model.sql import quote_name, quote_string, single_statement
-from airflow_iceberg_provider.model.tables import MANAGED, Partitioning, Resource, Table, parse_labels, refuse_blank
+from airflow_iceberg_provider.model.tables import MANAGED, Partitioning, Resource, Table, parse_labels
 from airflow_iceberg_provider.model.uris import GcsUri
 
 # The create operator's arguments that a load's create_table takes, each with its name in TableSpec.parse.
@@ -38,6 +38,8 @@ _LOAD_ARGUMENTS = {
 # The provider's own labels start with this. They describe the state of one table, so they are never copied.
 _OWN_LABELS = "iceberg-"
 _MILLISECONDS_A_DAY = 86_400_000
+# Those of a managed table's types by which BigQuery can cluster.
+_CLUSTER_TYPES = ("BOOL", "DATE", "DATETIME", "INT64", "NUMERIC", "STRING", "TIMESTAMP")
 
 
 @dataclass(frozen=True)
@@ -254,8 +256,13 @@ class TableSpec:
 
     def _cluster_column(self, name: str) -> str:
         column = by_key(self.columns).get(name.lower())
-        if not column or column.mode == "REPEATED" or column.fields:
-            raise InvalidArgument(f"cluster_fields needs top-level columns of a simple type, and {name!r} is not one.")
+        if not column:
+            raise InvalidArgument(f"cluster_fields needs top-level columns of the table, and {name!r} is not one.")
+        if column.type_sql not in _CLUSTER_TYPES:
+            raise InvalidArgument(
+                f"BigQuery cannot cluster by {name!r}, which is {column.type_sql}. "
+                f"cluster_fields takes columns of these types: {', '.join(_CLUSTER_TYPES)}."
+            )
         return quote_name(column.name)
 
 

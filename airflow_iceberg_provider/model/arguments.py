@@ -21,6 +21,9 @@ WriteMode = Literal["append", "overwrite", "overwrite_partitions", "merge"]
 OnEmpty = Literal["fail", "skip", "succeed"]
 OnRerun = Literal["compare", "append"]
 
+# What a template renders for a missing value.
+_MISSING = ("", "None")
+
 
 def text(value: object, argument: str) -> str:
     """A required string, without the blanks or byte order mark around it."""
@@ -38,10 +41,15 @@ def texts(value: object, argument: str) -> tuple[str, ...]:
     return tuple(dict.fromkeys(text(item, argument) for item in given))
 
 
+def bare_name(value: object, argument: str) -> str:
+    """Like ``text``, for one of BigQuery's names. Backticks are dropped."""
+    return text(text(value, argument).replace("`", ""), argument)
+
+
 def names(value: object, argument: str) -> tuple[str, ...]:
     """Like ``texts``, for BigQuery's names and patterns. Commas separate them, and backticks are dropped."""
     parts = (part for item in texts(value, argument) for part in re.split(r",(?![^\[]*\])", item))
-    return texts([part.replace("`", "") for part in parts], argument)
+    return texts([bare_name(part, argument) for part in parts], argument)
 
 
 def _items(value: object) -> Iterable[object]:
@@ -78,7 +86,7 @@ def number(value: object, argument: str, minimum: float = 0) -> float:
 
 
 def positive_integer(value: object, argument: str) -> int:
-    return int(number(value, argument, 1))
+    return int(positive_number(number(value, argument, 1), argument))
 
 
 def positive_number(value: object, argument: str) -> float:
@@ -89,13 +97,15 @@ def positive_number(value: object, argument: str) -> float:
 
 def moment(value: object, argument: str) -> datetime:
     """A date, a time or their ISO text, also as BigQuery prints it. Without a zone it is in UTC."""
-    try:
-        parsed = datetime.fromisoformat(text(str(value), argument).upper().removesuffix("UTC").strip())
-    except ValueError:
-        raise InvalidArgument(
-            f"{argument} must be a date or a time, such as 2026-03-01 or 2026-03-01T08:30:00Z, not {value!r}."
-        ) from None
-    return parsed.astimezone(UTC) if parsed.tzinfo else parsed.replace(tzinfo=UTC)
+    given = text(str(value), argument).upper().removesuffix("UTC").strip()
+    # Python takes any character between a date and its time, so some epoch numbers would pass for the 18th century.
+    if not re.match(r"\d{9}", given):
+        with suppress(ValueError, OverflowError):
+            parsed = datetime.fromisoformat(given)
+            return parsed.astimezone(UTC) if parsed.tzinfo else parsed.replace(tzinfo=UTC)
+    raise InvalidArgument(
+        f"{argument} must be a date or a time, such as 2026-03-01 or 2026-03-01T08:30:00Z, not {value!r}."
+    )
 
 
 def one_of(modes: object) -> Parser:
@@ -104,8 +114,16 @@ def one_of(modes: object) -> Parser:
 
 
 def optional(parse: Parser) -> Parser:
-    """Like ``parse``, but a missing value gives ``None``. A template renders one as "None" or as nothing."""
-    return lambda value, argument: None if str(value).strip() in ("", "None") else parse(value, argument)
+    """Like ``parse``, but a missing value gives ``None``."""
+    return lambda value, argument: None if str(value).strip() in _MISSING else parse(value, argument)
+
+
+def refuse_blank(value: object, argument: str) -> None:
+    """Refuse the text of a missing value, in an optional argument where it must not pass for one that was left out."""
+    if isinstance(value, str) and value.strip() in _MISSING:
+        raise InvalidArgument(
+            f"{argument} is {value!r}, which is how a template renders a missing value. Give a value, or leave it out."
+        )
 
 
 def ignored_argument(argument: str, needs: str) -> InvalidArgument:

@@ -27,6 +27,8 @@ QUOTA_PROJECT_ROLE = "roles/serviceusage.serviceUsageConsumer"
 # The words of a denial, and the role that is then missing. These are the roles that a new project most often lacks.
 _ROLES = {
     r"serviceusage\.services\.use": f"{QUOTA_PROJECT_ROLE} on the quota project",
+    r"bigquery\.jobs\.create": "roles/bigquery.jobUser on the project that runs the jobs",
+    r"bigquery\.connections\.delegate": "roles/bigquery.connectionAdmin on the connection",
     r"storage\.buckets\.get\b": "roles/storage.legacyBucketReader on the bucket",
     r"bigquery\.tables\.setCategory": "roles/bigquery.dataOwner on the dataset",
     r"datacatalog\.taxonomies\.get\b": "roles/datacatalog.viewer on the policy tag's taxonomy",

@@ -162,6 +162,9 @@ def _parse_column(field: Any, argument: str) -> Column:
     given = field.to_api_repr() if hasattr(field, "to_api_repr") else field
     items = given.items() if isinstance(given, Mapping) else ()
     spec = {_setting_name(key): value for key, value in items if value is not None}
+    # Microseconds are the default, so stating them sets nothing.
+    if str(spec.get("timestampprecision")) == "6":
+        del spec["timestampprecision"]
     name = spec.get("name")
     if not (isinstance(name, str) and name and spec.get("type")):
         raise InvalidArgument(f"Each column in {argument} needs a name and a type, but one is {field!r}.")

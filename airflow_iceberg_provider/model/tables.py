@@ -186,14 +186,6 @@ class Partitioning:
         return f"{self.unit.lower()}({self.column})"
 
 
-def refuse_blank(value: object, argument: str) -> None:
-    """Refuse an empty text or "None", which a template renders for a missing value, in an optional table setting."""
-    if isinstance(value, str) and value.strip() in ("", "None"):
-        raise InvalidArgument(
-            f"{argument} is {value!r}, which is how a template renders a missing value. Give a value, or leave it out."
-        )
-
-
 def parse_labels(labels: object, argument: str, room: int = MAX_LABELS) -> dict[str, str]:
     """Users' labels in lower case, with a dash for each character that BigQuery refuses."""
     if not isinstance(labels, Mapping | None):

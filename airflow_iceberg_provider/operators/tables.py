@@ -14,9 +14,11 @@ from airflow_iceberg_provider.model.arguments import (
     one_of,
     optional,
     positive_number,
+    text,
 )
 from airflow_iceberg_provider.model.errors import InvalidArgument
 from airflow_iceberg_provider.model.ids import TableId
+from airflow_iceberg_provider.model.uris import GcsUri
 from airflow_iceberg_provider.operators.base import DEFAULT_DEFERRABLE
 from airflow_iceberg_provider.operators.jobs import (
     BigQueryIcebergJobOperator,
@@ -265,15 +267,13 @@ class BigQueryIcebergDMLOperator(BigQueryIcebergSQLOperator):
 
     def write(self, jobs: JobRunner) -> Result:
         from airflow_iceberg_provider.managed.dml import run_sql
-        from airflow_iceberg_provider.model.arguments import text
-        from airflow_iceberg_provider.model.ids import TableId
 
-        table = TableId.parse(self.table, jobs.cloud.project) if self.table else None
+        table = self.argument("table")
         return run_sql(
             jobs,
             text(self.argument("sql"), "sql"),
             self.argument("query_params"),
-            table,
+            TableId.parse(table, jobs.cloud.project) if table else None,
             exports=self.argument("export_metadata"),
         )
 
@@ -369,7 +369,6 @@ class BigQueryIcebergDropTableOperator(BigQueryIcebergJobOperator):
 
     def run_steps(self, jobs: JobRunner) -> Result:
         from airflow_iceberg_provider.managed.drop import drop_table
-        from airflow_iceberg_provider.model.uris import GcsUri
 
         uri = self.argument("purge_storage_uri")
         purge = GcsUri.parse(uri, "purge_storage_uri").folder if uri else None

@@ -8,6 +8,8 @@ from airflow_iceberg_provider.testing.dags import run_dag
 DENIALS = {
     "roles/serviceusage.serviceUsageConsumer": "a@b.c does not have serviceusage.services.use access to the project",
     "roles/storage.legacyBucketReader": "Permission 'storage.buckets.get' denied on resource",
+    "roles/bigquery.jobUser": "User does not have bigquery.jobs.create permission in project local",
+    "roles/bigquery.connectionAdmin": "User does not have bigquery.connections.delegate permission for connection c",
     "roles/bigquery.dataOwner": "Permission bigquery.tables.setCategory denied on table local:lake.t",
     "roles/datacatalog.viewer": "Permission datacatalog.taxonomies.get denied",
     "roles/datacatalog.categoryFineGrainedReader": "User has neither fine-grained reader nor masked get permission",

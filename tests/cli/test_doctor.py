@@ -234,6 +234,28 @@ def test_a_denied_quota_project_gets_its_own_grant(doctor, sandbox):
     assert problem["commands"][0].endswith("QUOTA_PROJECT --member=user:YOUR_EMAIL --role=" + QUOTA_PROJECT_ROLE)
 
 
+@pytest.mark.parametrize(
+    ("method", "api", "changes"),
+    [
+        ("connections.get", "bigqueryconnection", {}),
+        (
+            "lakehouse.listNamespaces",
+            "biglake",
+            {"table": "local.lakehouse.shop.t", "connection": "", "storage_uri": ""},
+        ),
+    ],
+)
+def test_a_disabled_api_is_not_taken_for_a_missing_role(doctor, sandbox, method, api, changes):
+    sandbox.catalog("lakehouse")
+    denial = (
+        "The API has not been used in project 123 before or it is disabled. Enable it by visiting "
+        f"https://console.developers.google.com/apis/api/{api}.googleapis.com/overview?project=123 then retry."
+    )
+    sandbox.inject(method, 403, message=denial, times=None)
+    (problem,) = at("problem", doctor("--json", **changes))
+    assert problem["commands"] == [f"gcloud services enable {api}.googleapis.com --project=123"]
+
+
 def test_a_missing_project_is_not_taken_for_a_missing_dataset(doctor, sandbox):
     sandbox.inject("datasets.get", 404, message="Not found: Project local")
     assert at("problem", doctor("--json"))[0]["detail"].startswith("Project local does not exist")

@@ -100,6 +100,24 @@ def test_columns_to_drop_are_found_however_the_list_is_spelled(alter, names):
     assert alter(drop=names).schema_changes == ("dropped old", "dropped status")
 
 
+def test_names_in_backticks_or_blanks_are_renamed_and_widened(alter):
+    changed = alter(rename={"`status`": " `state` "}, widen={" `price`": "NUMERIC(9, 2)"}).schema_changes
+    assert changed == ("renamed status to state", "widened price from NUMERIC(8, 2) to NUMERIC(9, 2)")
+
+
+def test_a_column_is_relaxed_before_it_is_widened(sandbox, create):
+    create(schema_fields=[{"name": "code", "type": "STRING(3)", "mode": "REQUIRED"}])
+    evolved = create(schema_fields=[{"name": "code", "type": "STRING(5)"}], if_exists="evolve")
+    assert evolved.schema_changes == ("relaxed code", "widened code from STRING(3) to STRING(5)")
+
+
+def test_a_refusal_to_widen_a_required_column_advises_relaxing_it(sandbox, create, jobs, table):
+    create(schema_fields=[{"name": "code", "type": "STRING(3)", "mode": "REQUIRED"}])
+    sandbox.fail_jobs("invalidQuery", "Column `code` cannot change mode via SET DATA TYPE.", match="SET DATA TYPE")
+    with pytest.raises(Refused, match=r"Column `code` cannot change mode.*relax_columns"):
+        alter_table(jobs(), table(), changes(widen={"code": "STRING(5)"}))
+
+
 def struct(**member):
     return {"name": "x", "type": "STRUCT", "fields": [{"name": "a", "type": "STRING", **member}]}
 

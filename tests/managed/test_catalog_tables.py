@@ -137,6 +137,15 @@ def test_evolve_and_replace_need_no_patch(catalog, jobs):
     assert ids(catalog) == [7]
 
 
+def test_many_descriptions_stay_within_the_limit_on_table_updates(sandbox, catalog, jobs):
+    columns = [{"name": name, "type": "STRING"} for name in "abcdefgh"]
+    create(jobs(), schema_fields=columns)
+    sandbox.bigquery.update_limit = (5, 3600)
+    described = [column | {"description": "Text"} for column in columns]
+    evolved = create(jobs(), "evolve", schema_fields=described, description="Letters")
+    assert [column.description for column in evolved.schema] == ["Text"] * 8
+
+
 def test_no_numeric_column_stops_the_other_engine_from_changing_the_schema(sandbox, catalog, jobs):
     create(jobs(), sql="SELECT 1 AS id, NUMERIC '1.5' AS price")
     alter(jobs(), add=[{"name": "tax", "type": "NUMERIC"}, {"name": "fee", "type": "NUMERIC(12, 9)"}])

@@ -101,6 +101,13 @@ def test_every_spelling_of_a_connection_works(create, connection):
         ({"schema_fields": {"schema": "id"}}, "must be a list"),
         ({"cluster_fields": "id, nope"}, "'nope' is not one"),
         ({"cluster_fields": list("abcde")}, "limit of 4"),
+        *(
+            (
+                {"schema_fields": [{"name": "a", "type": name}], "cluster_fields": "a"},
+                f"'a', which is {name}",
+            )
+            for name in ("FLOAT64", "BYTES", "TIME", "ARRAY<INT64>")
+        ),
         ({"cluster_fields": ["nope"]}, "'nope' is not one"),
         ({"storage_uri": "gs://lake/a*"}, "wildcard"),
         ({"storage_uri": "s3://lake/a"}, "gs://bucket/path"),

@@ -340,3 +340,10 @@ def test_a_table_that_requires_a_partition_filter_is_restored(sandbox, restore):
     sandbox.query("UPDATE lake.orders SET day = DATE '2026-03-02' WHERE day IS NULL")
     result = restore(before)
     assert (result.rows_inserted, result.rows_deleted) == (1, 1)
+
+
+def test_the_newer_words_for_a_time_out_of_reach_are_explained_too(sandbox, ids, restore):
+    words = "Invalid value: Invalid time travel timestamp 1 for table local:lake.orders@1. Cannot read before 2"
+    sandbox.inject("jobs.insert", 400, message=words)
+    with pytest.raises(Refused, match="time travel window"):
+        restore(now())

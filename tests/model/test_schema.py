@@ -1,6 +1,7 @@
 import pytest
 
-from airflow_iceberg_provider.model.schema import is_widening, missing_tags, parse_schema, tagged_like
+from airflow_iceberg_provider.model.errors import InvalidArgument
+from airflow_iceberg_provider.model.schema import check_columns, is_widening, missing_tags, parse_schema, tagged_like
 from airflow_iceberg_provider.model.tables import Table
 
 
@@ -44,3 +45,11 @@ def test_a_patch_keeps_the_settings_that_it_does_not_change():
     (member,) = patch["schema"]["fields"][0]["fields"]
     assert (member["roundingMode"], member["policyTags"]) == ("ROUND_HALF_EVEN", {"names": ["strict"]})
     assert table.schema_patch(table.schema) == {}
+
+
+def test_only_a_timestamp_finer_than_microseconds_is_refused():
+    plain = {"name": "a", "type": "TIMESTAMP"}
+    for default in (6, "6"):
+        assert parse_schema([plain | {"timestampPrecision": default}]) == parse_schema([plain])
+    with pytest.raises(InvalidArgument, match="sets timestampprecision"):
+        check_columns(parse_schema([plain | {"timestampPrecision": "12"}]))
