@@ -26,7 +26,7 @@ from airflow_iceberg_provider.model.schema import (
 )
 from airflow_iceberg_provider.model.sql import quote_name, quote_string, single_statement
 from airflow_iceberg_provider.model.tables import MANAGED, Partitioning, Resource, Table, parse_labels
-from airflow_iceberg_provider.model.uris import GcsUri
+from airflow_iceberg_provider.model.uris import GcsUri, storage_folder
 
 # The create operator's arguments that a load's create_table takes, each with its name in TableSpec.parse.
 _LOAD_ARGUMENTS = {
@@ -92,7 +92,7 @@ class TableSpec:
             files,
             None if sql is None else single_statement(text(sql, "sql"), "sql"),
             Partitioning.parse(given.get("partition_by")),
-            None if clustering is None else names(clustering, "cluster_fields"),
+            None if clustering is None else _cluster_fields(clustering),
             str(given.get("description") or ""),
             parse_labels(given.get("labels"), "table_labels"),
             cast("float | None", optional(positive_number)(days, "partition_expiration_days")),
@@ -269,10 +269,15 @@ class TableSpec:
 def _storage(table: TableId, given: Mapping[str, Any]) -> tuple[GcsUri | None, ConnectionId | None]:
     kind, uri, connection = kind_of(table), given.get("storage_uri"), given.get("connection")
     if kind.has_own_storage:
-        return GcsUri.parse(uri, "storage_uri").folder, ConnectionId.parse(connection, table.project)
+        return storage_folder(uri, "storage_uri"), ConnectionId.parse(connection, table.project)
     # A connection from default_args may be meant for other tasks.
     kind.refuse({"storage_uri": uri, "biglake_connection_id": connection and not given.get("connection_is_shared")})
     return None, None
+
+
+def _cluster_fields(given: object) -> tuple[str, ...]:
+    """The names in order, each once, whatever its letter case."""
+    return tuple({name.lower(): name for name in names(given, "cluster_fields")}.values())
 
 
 def _partitioning_to_copy(source: Table) -> Partitioning | None:

@@ -6,7 +6,7 @@ import ast
 import math
 import os
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from datetime import UTC, datetime
 from typing import Literal, get_args
@@ -57,7 +57,8 @@ def _items(value: object) -> Iterable[object]:
     if isinstance(value, str) and re.match(r"""[\s\[(]*[\[(]\s*['"\])]""", value):
         with suppress(ValueError, SyntaxError):
             value = ast.literal_eval(value.strip())
-    if isinstance(value, str | bytes) or not isinstance(value, Iterable):
+    # A dictionary is no list: taking its keys alone would ignore what its values say.
+    if isinstance(value, str | bytes) or not isinstance(value, Iterable) or (isinstance(value, Mapping) and value):
         return [value]
     return [item for entry in value for item in _items(entry)]
 

@@ -149,7 +149,9 @@ def parse_schema(value: object, argument: str = "schema_fields") -> Schema:
         try:
             value = json.loads(value.encode())
         except ValueError as error:
-            raise InvalidArgument(f"{argument} is text, but not JSON ({error}): {value[:80]!r}") from None
+            raise InvalidArgument(
+                f"{argument} is text, but not JSON ({error}): {value[:80]!r}. In a template, use the filter tojson."
+            ) from None
     for wrapper in ("schema", "fields"):
         if isinstance(value, Mapping) and "name" not in value:
             value = value.get(wrapper, value)
@@ -168,36 +170,54 @@ def _parse_column(field: Any, argument: str) -> Column:
     name = spec.get("name")
     if not (isinstance(name, str) and name and spec.get("type")):
         raise InvalidArgument(f"Each column in {argument} needs a name and a type, but one is {field!r}.")
+    column = f"Column {name!r} in {argument}"
     mode = str(spec.get("mode") or "NULLABLE").strip().upper()
     if mode not in ("NULLABLE", "REQUIRED", "REPEATED"):
-        raise InvalidArgument(f"Column {name!r} in {argument} has mode {mode!r}: use NULLABLE, REQUIRED or REPEATED.")
+        raise InvalidArgument(f"{column} has mode {mode!r}: use NULLABLE, REQUIRED or REPEATED.")
     type_text = re.sub(r"\s", "", str(spec["type"]).upper())
     if array := re.fullmatch(r"ARRAY<(.*)>", type_text):
         type_text, mode = array[1], "REPEATED"
-    if numbers := [str(spec[key]) for key in ("precision", "scale", "maxlength") if key in spec]:
-        type_text += f"({','.join(numbers)})"
-    parsed = re.fullmatch(r"(\w+)(?:\((\d+)(?:,(\d+))?\))?", type_text)
-    if not parsed:
-        raise InvalidArgument(
-            f"Column {name!r} in {argument} has type {type_text!r}. Write a type such as INT64, NUMERIC(10, 2) or "
-            "ARRAY<STRING>; a STRUCT lists its members under 'fields'."
-        )
-    type_name = _ALIASES.get(parsed[1], parsed[1])
-    parameters = tuple(int(digits) for digits in parsed.groups()[1:] if digits)
-    if type_name.endswith("NUMERIC") and len(parameters) == 1:
-        parameters += (0,)
-    tags = spec.get("policytags") or ()
-    tags = tags.get("names") or () if isinstance(tags, Mapping) else tags
+    type_name, parameters = _parse_type(type_text, spec, column)
     return Column(
         name=name,
         type=type_name,
         mode=mode,
         fields=parse_schema(spec.get("fields", ()), argument),
         description=str(spec.get("description", "")),
-        policy_tags=(tags,) if isinstance(tags, str) else tuple(tags),
+        policy_tags=_parse_tags(spec.get("policytags") or (), column),
         parameters=parameters,
         other_settings=tuple(sorted(key for key, value in spec.items() if value and key not in _KEYS)),
     )
+
+
+def _parse_type(type_text: str, spec: Mapping[str, Any], column: str) -> tuple[str, tuple[int, ...]]:
+    """The type's name and its parameters, which stand either in its text or in settings of their own."""
+    if settings := tuple(key for key in ("precision", "scale", "maxlength") if key in spec):
+        type_text += f"({','.join(str(spec[key]) for key in settings)})"
+    parsed = re.fullmatch(r"(\w+)(?:\((\d+)(?:,(\d+))?\))?", type_text)
+    if not parsed:
+        raise InvalidArgument(
+            f"{column} has type {type_text!r}. Write a type such as INT64, NUMERIC(10, 2) or ARRAY<STRING>; a STRUCT "
+            "lists its members under 'fields'."
+        )
+    type_name = _ALIASES.get(parsed[1], parsed[1])
+    is_decimal = type_name in DEFAULT_DIGITS
+    if settings and settings not in ([("precision",), ("precision", "scale")] if is_decimal else [("maxlength",)]):
+        raise InvalidArgument(
+            f"{column} has {' and '.join(settings)}, which does not fit {type_name}. A NUMERIC takes a precision, with "
+            "or without a scale, and a STRING or BYTES takes a maxLength."
+        )
+    parameters = tuple(int(digits) for digits in parsed.groups()[1:] if digits)
+    return type_name, (*parameters, 0) if is_decimal and len(parameters) == 1 else parameters
+
+
+def _parse_tags(given: object, column: str) -> tuple[str, ...]:
+    """Read REST's ``policyTags``, or only its names. Any other shape is refused, or the column would go unprotected."""
+    tags = (given["names"] or ()) if isinstance(given, Mapping) and "names" in given else given
+    tags = (tags,) if isinstance(tags, str) else tags
+    if not (isinstance(tags, list | tuple | set) and all(isinstance(tag, str) for tag in tags)):
+        raise InvalidArgument(f"{column} has the policyTags {given!r}. Write {{'names': ['projects/...']}}.")
+    return tuple(tags)
 
 
 def _setting_name(key: object) -> str:

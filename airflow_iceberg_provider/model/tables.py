@@ -15,7 +15,7 @@ from airflow_iceberg_provider.model.errors import InvalidArgument, Refused
 from airflow_iceberg_provider.model.ids import TableId
 from airflow_iceberg_provider.model.schema import Column, Schema, by_key, parse_schema, rest_fields
 from airflow_iceberg_provider.model.sql import quote_name
-from airflow_iceberg_provider.model.uris import GcsUri
+from airflow_iceberg_provider.model.uris import GcsUri, storage_folder
 
 Resource = dict[str, Any]
 
@@ -98,7 +98,7 @@ class Table:
     def storage_uri(self) -> GcsUri:
         """The folder of a managed table."""
         uri = self.require(MANAGED).resource["biglakeConfiguration"]["storageUri"]
-        return GcsUri.parse(uri, f"The storage_uri of {self.id}").folder
+        return storage_folder(uri, f"The storage_uri of {self.id}")
 
     @property
     def metadata_location(self) -> str:

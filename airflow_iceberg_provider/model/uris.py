@@ -67,6 +67,12 @@ class GcsUri:
         return f"gs://{self.bucket}/{self.name}"
 
 
+def storage_folder(value: object, argument: str) -> GcsUri:
+    """The folder that a managed table's ``storage_uri`` means to BigQuery, which reads several slashes as one."""
+    uri = GcsUri.parse(value, argument)
+    return GcsUri(uri.bucket, "/".join(filter(None, uri.name.split("/")))).folder
+
+
 def basename(uri: str) -> str:
     return uri.rpartition("/")[2]
 

@@ -18,7 +18,7 @@ from airflow_iceberg_provider.model.arguments import (
 )
 from airflow_iceberg_provider.model.errors import InvalidArgument
 from airflow_iceberg_provider.model.ids import TableId
-from airflow_iceberg_provider.model.uris import GcsUri
+from airflow_iceberg_provider.model.uris import storage_folder
 from airflow_iceberg_provider.operators.base import DEFAULT_DEFERRABLE
 from airflow_iceberg_provider.operators.jobs import (
     BigQueryIcebergJobOperator,
@@ -371,5 +371,5 @@ class BigQueryIcebergDropTableOperator(BigQueryIcebergJobOperator):
         from airflow_iceberg_provider.managed.drop import drop_table
 
         uri = self.argument("purge_storage_uri")
-        purge = GcsUri.parse(uri, "purge_storage_uri").folder if uri else None
+        purge = storage_folder(uri, "purge_storage_uri") if uri else None
         return drop_table(jobs, TableId.parse(self.argument("table"), jobs.cloud.project), purge)

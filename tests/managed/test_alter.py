@@ -100,6 +100,12 @@ def test_columns_to_drop_are_found_however_the_list_is_spelled(alter, names):
     assert alter(drop=names).schema_changes == ("dropped old", "dropped status")
 
 
+@pytest.mark.parametrize("given", [{"old": False}, [{"name": "old", "type": "BOOL"}]])
+def test_the_keys_of_a_dictionary_are_not_taken_for_columns_to_drop(given):
+    with pytest.raises(InvalidArgument, match="drop_columns must be"):
+        changes(drop=given)
+
+
 def test_names_in_backticks_or_blanks_are_renamed_and_widened(alter):
     changed = alter(rename={"`status`": " `state` "}, widen={" `price`": "NUMERIC(9, 2)"}).schema_changes
     assert changed == ("renamed status to state", "widened price from NUMERIC(8, 2) to NUMERIC(9, 2)")

@@ -354,6 +354,19 @@ def test_evolve_names_a_setting_that_bigquery_ignored(cloud, create, monkeypatch
         create(cluster_fields="id", if_exists="evolve")
 
 
+def test_a_cluster_column_that_is_named_twice_counts_once(create, table):
+    create(cluster_fields="ID, status, id")
+    assert table().cluster_fields == ("id", "status")
+
+
+def test_repeated_slashes_in_storage_uri_mean_one_as_they_do_to_bigquery(sandbox, create, table):
+    sandbox.put("gs://lake/raw/day/a.parquet", "x")
+    with pytest.raises(Refused, match="it already holds gs://lake/raw/day/a"):
+        create(storage_uri="gs://lake/raw//day")
+    assert [create(storage_uri="gs://lake//tables//orders").changed for _ in range(2)] == [True, False]
+    assert table().resource["biglakeConfiguration"]["storageUri"] == "gs://lake/tables/orders/"
+
+
 def test_verify_checks_the_clustering_that_is_asked_for(create):
     create(cluster_fields="id, status")
     assert not create(cluster_fields=["ID", "Status"]).changed

@@ -5,6 +5,7 @@ from airflow_iceberg_provider.managed.drop import drop_table
 from airflow_iceberg_provider.model.errors import AccessDenied, Refused, Unavailable
 from airflow_iceberg_provider.model.ids import TableId
 from airflow_iceberg_provider.model.uris import GcsUri
+from airflow_iceberg_provider.operators import BigQueryIcebergDropTableOperator
 
 FOLDER = "gs://lake/orders/"
 STUB = f"{FOLDER}metadata/v0.metadata.json"
@@ -224,3 +225,9 @@ def test_an_external_iceberg_table_is_dropped_and_its_files_are_never_touched(sa
     with pytest.raises(Refused, match="was not purged"):
         drop(FOLDER, name="mirror")
     assert (table("mirror"), sandbox.list(FOLDER)) == (None, files)
+
+
+def test_a_purge_reads_repeated_slashes_as_create_does(sandbox, create, run_task):
+    create(storage_uri="gs://lake//orders")
+    run_task(BigQueryIcebergDropTableOperator, table="lake.orders", purge_storage_uri="gs://lake//orders")
+    assert sandbox.list(FOLDER) == []

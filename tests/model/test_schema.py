@@ -53,3 +53,19 @@ def test_only_a_timestamp_finer_than_microseconds_is_refused():
         assert parse_schema([plain | {"timestampPrecision": default}]) == parse_schema([plain])
     with pytest.raises(InvalidArgument, match="sets timestampprecision"):
         check_columns(parse_schema([plain | {"timestampPrecision": "12"}]))
+
+
+@pytest.mark.parametrize(
+    ("field", "words"),
+    [
+        ({"type": "NUMERIC", "scale": 2}, "has scale"),
+        ({"type": "NUMERIC", "maxLength": 5}, "has maxlength"),
+        ({"type": "STRING", "precision": 5}, "has precision"),
+        ({"type": "STRING", "policyTags": {"name": "tag"}}, "has the policyTags"),
+        ({"type": "STRING", "policyTags": [{"name": "tag"}]}, "has the policyTags"),
+        ({"type": "STRING", "policyTags": True}, "has the policyTags"),
+    ],
+)
+def test_a_setting_that_would_be_misread_is_refused(field, words):
+    with pytest.raises(InvalidArgument, match=f"Column 'a' in schema_fields {words}"):
+        parse_schema([{"name": "a", **field}])
