@@ -177,11 +177,11 @@ class _Refresh:
         # The whole object is sent, so the connection stays whether BigQuery merges or replaces it. It takes no schema.
         configuration = {k: v for k, v in table.resource["externalDataConfiguration"].items() if k != "schema"}
         _require_connection_for_tags(table.id, configuration, plan)
-        masked = [path for path, column in walk(table.schema) if any("polic" in key for key in column.other_settings)]
-        if masked and (plan.send or plan.detect):
+        protected = [path for path, column in walk(table.schema) if column.has_data_policy]
+        if protected and (plan.send or plan.detect):
             raise Refused(
-                f"Column {masked[0]} of {table.id} has a data policy of its own, which a new schema would take away. "
-                f"Give the table the schema of {uri} by hand, or attach the policy through a policy tag."
+                f"Column {protected[0]} of {table.id} has a data policy of its own, or a governance tag, which a new "
+                f"schema could take away. Give the table the schema of {uri} by hand, or use a policy tag instead."
             )
         count = len(table.labels.keys() | {key for key, value in labels.items() if value})
         if count > MAX_LABELS:

@@ -53,7 +53,7 @@ class SchemaPlan:
 def plan_schema(cloud: Cloud, state: TableState, file: MetadataFile, managed: Table | None) -> SchemaPlan:
     """Work out the columns that the table must have to read ``file``. ``managed`` is the table that exported it.
 
-    This raises if a column could lose its policy tag.
+    This raises if a column could lose its protection.
     """
     table, pointer = state.table, state.pointer
     before = table.schema if table else ()
@@ -84,6 +84,8 @@ def plan_schema(cloud: Cloud, state: TableState, file: MetadataFile, managed: Ta
             "new URI and a schema with the tag by hand."
         )
     _refuse_unknown_tags(cloud, file, before, columns, managed)
+    if managed:
+        _refuse_unprotected(file, columns, managed)
     differs = columns != before
     send = differs and (_is_annotated(columns) or _is_annotated(before))
     return SchemaPlan(columns, evolution.changes if table else (), send, differs and not send, _fields_digest(fields))
@@ -110,6 +112,18 @@ def _refuse_unknown_tags(
             f"{uri} is an export of {owner}, which has been dropped or replaced, so the policy tags of {new[0]} and "
             "its other columns cannot be known. Export the current table, or create the external table by hand."
         )
+
+
+def _refuse_unprotected(file: MetadataFile, columns: Schema, managed: Table) -> None:
+    """Refuse to expose a column that its managed table protects in a way that is not copied, as policy tags are."""
+    protected = {path.lower() for path, column in walk(managed.schema) if column.has_data_policy}
+    for path, column in walk(columns):
+        if path.lower() in protected and not column.has_data_policy:
+            raise Refused(
+                f"Column {path} of {managed.id} has a data policy or a governance tag, which a refresh cannot copy, "
+                f"so {file.uri} was not published. Create the external table by hand if it is missing, and protect "
+                "its column in the same way."
+            )
 
 
 def refuse_breaking_changes(table: Table, file: MetadataFile, plan: SchemaPlan) -> None:

@@ -149,10 +149,17 @@ def test_exports_prove_nothing_about_ids(writer, refresh, external):
     assert external.tags == {"name": PII}
 
 
-def test_a_columns_own_data_policy_is_never_written_away(monkeypatch, cloud, table, external, refresh):
-    # The sandbox has no data policies, so one is added to its reply.
+# The sandbox has neither of these, so tests add them to its replies.
+PROTECTIONS = [
+    {"dataPolicies": [{"name": "projects/local/locations/us/dataPolicies/mask"}]},
+    {"dataGovernanceTagsInfo": {"dataGovernanceTags": {"local/class": "pii"}}},
+]
+
+
+@pytest.mark.parametrize("protection", PROTECTIONS)
+def test_a_columns_own_protection_is_never_written_away(monkeypatch, cloud, table, external, refresh, protection):
     resource = external.table.resource
-    resource["schema"]["fields"][1]["dataPolicies"] = [{"name": "projects/local/locations/us/dataPolicies/mask"}]
+    resource["schema"]["fields"][1] |= protection
     table.evolve(field(1, "id", "long"), field(2, "name"), field(3, "city")).commit()
     monkeypatch.setattr(cloud.bigquery, "find_table", lambda _: Table(resource))
     with pytest.raises(Refused, match="data policy"):
@@ -216,6 +223,25 @@ class TestManagedTags:
         )
         with pytest.raises(Refused, match="dropped or replaced"):
             refresh("gs://lake/orders")
+
+    @pytest.mark.parametrize("protection", PROTECTIONS)
+    def test_a_column_whose_protection_cannot_be_copied_is_published_only_if_it_is_protected_there_too(
+        self, monkeypatch, cloud, managed, refresh, external, protection
+    ):
+        def find_table(table_id, find=cloud.bigquery.find_table):
+            if (table := find(table_id)) and table_id in protected:
+                table.fields[0] |= protection
+            return table
+
+        refresh(self.SOURCE)
+        protected = {managed.id}
+        monkeypatch.setattr(cloud.bigquery, "find_table", find_table)
+        managed.export()
+        for name in ("lake.events", "lake.other"):
+            with pytest.raises(Refused, match=r"Column id of local\.lake\.orders has a data policy"):
+                refresh("gs://lake/orders", external_table=name)
+        protected.add(external.id)
+        assert refresh("gs://lake/orders")["changed"]
 
     def test_a_managed_source_needs_no_stub_for_them(self, sandbox, managed, refresh, external):
         sandbox.delete("gs://lake/orders/metadata/v0.metadata.json")
