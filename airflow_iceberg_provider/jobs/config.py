@@ -6,7 +6,7 @@ import base64
 import datetime
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from decimal import Decimal
 from pathlib import Path
@@ -14,6 +14,7 @@ from typing import Any
 
 from airflow_iceberg_provider.model.arguments import number
 from airflow_iceberg_provider.model.errors import InvalidArgument
+from airflow_iceberg_provider.model.ids import TableId
 from airflow_iceberg_provider.model.jobs import digest
 from airflow_iceberg_provider.model.sql import MAX_SQL_CHARACTERS
 from airflow_iceberg_provider.model.tables import MAX_LABELS, Resource, parse_labels
@@ -33,6 +34,8 @@ _OWN_SETTINGS = {
 }
 
 MAX_PARAMETERS = 10_000
+# The settings that load jobs and temporary external tables share.
+PARQUET = {"sourceFormat": "PARQUET", "decimalTargetTypes": ["NUMERIC", "BIGNUMERIC"]}
 
 # The order matters, because a bool is an int and a datetime is a date.
 _TYPES = (
@@ -62,6 +65,21 @@ class Work:
         if len(sql) > MAX_SQL_CHARACTERS:
             raise InvalidArgument(f"The SQL has {len(sql):,} characters, past BigQuery's limit of 1 MB. Split it.")
         return cls({"query": {"query": sql, "useLegacySql": False, **settings}}, notes=notes or {})
+
+    @classmethod
+    def load(cls, table: TableId, upload: Path | None = None, **settings: Any) -> Work:
+        """A load job that appends Parquet files."""
+        load = {
+            **PARQUET,
+            "parquetOptions": {"enumAsString": True, "enableListInference": True, "mapTargetType": "ARRAY_OF_STRUCT"},
+            "destinationTable": table.reference,
+            # Otherwise a table that has just been dropped comes back as a standard one.
+            "createDisposition": "CREATE_NEVER",
+            "writeDisposition": "WRITE_APPEND",
+            # A project can set another default, which would rewrite names such as "Order Date".
+            "columnNameCharacterMap": "STRICT",
+        }
+        return cls({"load": load | settings}, upload)
 
     @property
     def digest(self) -> str:
@@ -130,6 +148,11 @@ def query_parameters(given: Any) -> list[Resource]:
     if not all(isinstance(item, dict) and item.get("name") and "parameterType" in item for item in listed):
         raise InvalidArgument("Each item of a query_params list needs a name, a parameterType and a parameterValue.")
     return listed
+
+
+def named_parameters(parameters: Sequence[Resource]) -> Resource:
+    """The settings with which a query takes what ``query_parameters`` gave. Without parameters there are none."""
+    return {"parameterMode": "NAMED", "queryParameters": list(parameters)} if parameters else {}
 
 
 def _resource(parameter: Any) -> Any:

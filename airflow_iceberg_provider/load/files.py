@@ -33,13 +33,12 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
-
 MAX_FILES = 10_000
 # What Hive, Flink, Snowflake and BigQuery call the partition of the rows whose value is NULL.
 NULL_FOLDERS = ("__HIVE_DEFAULT_PARTITION__", "__DEFAULT_PARTITION__", "_NULL_", "__NULL__")
 
 
-class Source(NamedTuple):
+class SourceUri(NamedTuple):
     """One of ``source_uris``. Without a bucket, ``name`` is an absolute path."""
 
     bucket: str | None
@@ -61,17 +60,17 @@ class File(NamedTuple):
     checksum: str = ""
 
     def __str__(self) -> str:
-        return str(Source(self.bucket, self.name))
+        return str(SourceUri(self.bucket, self.name))
 
 
-def parse_sources(value: object, argument: str) -> tuple[Source, ...]:
+def parse_sources(value: object, argument: str) -> tuple[SourceUri, ...]:
     given = texts([None] if value is None else value, argument)
     if len(given) > MAX_FILES:
         raise InvalidArgument(f"{argument} has {len(given):,} entries, past BigQuery's limit of {MAX_FILES:,}.")
     return tuple(dict.fromkeys(_parse_source(item, argument) for item in given))
 
 
-def _parse_source(value: str, argument: str) -> Source:
+def _parse_source(value: str, argument: str) -> SourceUri:
     if value.count("://") > 1:
         raise InvalidArgument(f"{argument} has several URIs in one string, {value[:200]!r}. Give them as a list.")
     path = os.path.expanduser(re.sub(r"(?i)^file://", "", value))
@@ -82,19 +81,19 @@ def _parse_source(value: str, argument: str) -> Source:
         )
     if re.search(r"^\w+:/|://", path):
         uri = GcsUri.parse(value, argument)
-        return Source(uri.bucket, uri.name)
+        return SourceUri(uri.bucket, uri.name)
     # A URI without its scheme would match nothing, and on_empty="skip" would then skip every run.
     if not os.path.isabs(path):
         raise InvalidArgument(f"{argument} must be gs://bucket/path or an absolute path, not {value[:200]!r}.")
-    return Source(None, os.path.normpath(path))
+    return SourceUri(None, os.path.normpath(path))
 
 
 def list_files(
     cloud: Cloud,
-    sources: Iterable[Source],
+    sources: Iterable[SourceUri],
     leaves_out: Callable[[File], bool] = lambda _: False,
     limit: int = MAX_FILES,
-) -> tuple[list[File], list[Source]]:
+) -> tuple[list[File], list[SourceUri]]:
     """Each committed file once, unless ``leaves_out`` names it, and the sources that match no file at all."""
     sources = list(sources)
     files: dict[str, File] = {}
@@ -102,7 +101,7 @@ def list_files(
     starts = {start for source in sources for start in _starts(source)}
     commits.look_above(starts)
 
-    def expand(source: Source) -> list[str] | None:
+    def expand(source: SourceUri) -> list[str] | None:
         found, skipped = [], 0
         for file in _matches(cloud, source, commits, leaves_out):
             if leaves_out(file):
@@ -137,19 +136,19 @@ def job_uris(cloud: Cloud, files: Sequence[File]) -> list[str]:
     A URI may hold no comma, and one ``*``, for which there is no escape. So a wildcard stands for the part of a name
     from the first of those characters to the last.
     """
-    wildcards: dict[File, tuple[Source, str]] = {}
+    wildcards: dict[File, tuple[SourceUri, str]] = {}
     for file in files:
         if "//" in f"/{file.name}":
             raise Refused(
                 f"BigQuery reads the // in the name of {file} as one slash, which is another object. Rename it."
             )
         if (parts := re.split("[*,]", file.name))[1:]:
-            wildcards[file] = Source(file.bucket, parts[0]), parts[-1]
+            wildcards[file] = SourceUri(file.bucket, parts[0]), parts[-1]
     starts = list({start for start, _ in wildcards.values()})
     listings = dict(zip(starts, in_parallel(lambda start: list(_under(cloud, start)), starts), strict=True))
 
     @cache
-    def by_ending(start: Source, length: int) -> dict[str, list[File]]:
+    def by_ending(start: SourceUri, length: int) -> dict[str, list[File]]:
         found = defaultdict(list)
         for other in listings[start]:
             found[other.name[max(len(start.name), len(other.name) - length) :]].append(other)
@@ -164,13 +163,13 @@ def job_uris(cloud: Cloud, files: Sequence[File]) -> list[str]:
     return ["{}*{}".format(*wildcards[file]) if file in wildcards else str(file) for file in files]
 
 
-def _starts(source: Source) -> set[str]:
+def _starts(source: SourceUri) -> set[str]:
     """The part that the user wrote out and, on this machine, where its links lead."""
     start = str(source).partition("*")[0]
     return {start} if source.bucket else {start, os.path.realpath(start) + "/" * os.path.isdir(start)}
 
 
-def _matches(cloud: Cloud, source: Source, commits: Commits, leaves_out: Callable[[File], bool]) -> Iterator[File]:
+def _matches(cloud: Cloud, source: SourceUri, commits: Commits, leaves_out: Callable[[File], bool]) -> Iterator[File]:
     start, wildcard, _ = source.name.partition("*")
     exact = None if wildcard or not start or start.endswith("/") else _find(cloud, source)
     if exact and exact.size:
@@ -183,7 +182,7 @@ def _matches(cloud: Cloud, source: Source, commits: Commits, leaves_out: Callabl
     pattern += "*" if pattern.endswith("/") else ""
     found = False
     hidden: list[File] = []
-    for file in _under(cloud, Source(source.bucket, start)):
+    for file in _under(cloud, SourceUri(source.bucket, start)):
         # Whatever the pattern: *.parquet passes over a table's log, and still takes its replaced files.
         marker = commits.note(str(file), excused=leaves_out(file._replace(created=math.inf)))
         if not fnmatchcase(file.name, pattern):
@@ -238,11 +237,11 @@ def _without_links(files: list[File]) -> list[File]:
 
 def stat(cloud: Cloud, file: File) -> File | None:
     """The file as it is now."""
-    found = _find(cloud, Source(file.bucket, file.name))
+    found = _find(cloud, SourceUri(file.bucket, file.name))
     return found and found._replace(typed=file.typed)
 
 
-def _find(cloud: Cloud, source: Source) -> File | None:
+def _find(cloud: Cloud, source: SourceUri) -> File | None:
     if source.bucket:
         stored = cloud.storage.find(GcsUri(source.bucket, source.name))
         return _stored_file(stored) if stored else None
@@ -259,7 +258,7 @@ def _local_file(path: Path) -> File:
     return File(None, str(path), path.stat().st_size, created=path.stat().st_mtime)
 
 
-def _under(cloud: Cloud, prefix: Source, entered: tuple[str, ...] = ()) -> Iterator[File]:
+def _under(cloud: Cloud, prefix: SourceUri, entered: tuple[str, ...] = ()) -> Iterator[File]:
     if prefix.bucket:
         yield from map(_stored_file, cloud.storage.objects(GcsUri(prefix.bucket, prefix.name), checksums=True))
     # A link back to a folder that is being walked would never end.
@@ -267,7 +266,7 @@ def _under(cloud: Cloud, prefix: Source, entered: tuple[str, ...] = ()) -> Itera
         # Not os.walk, which passes over a folder that it cannot read.
         for path in sorted(Path(folder).iterdir()):
             if str(path).startswith(prefix.name) and path.is_dir():
-                yield from _under(cloud, Source(None, f"{path}/"), (*entered, real))
+                yield from _under(cloud, SourceUri(None, f"{path}/"), (*entered, real))
             elif str(path).startswith(prefix.name):
                 yield _local_file(path)
 
@@ -288,6 +287,22 @@ class Footer(NamedTuple):
     writer: str = ""
     # The key, least value and greatest value of each column that was asked for, if the statistics give them.
     bounds: tuple[tuple[str, Any, Any], ...] = ()
+
+
+class Batch(NamedTuple):
+    """What one job loads. A query is described as if it were one file."""
+
+    footers: Sequence[Footer] = ()
+    # The rest is for only_new_files. Some of these files are in the history already, with other content.
+    replaces: bool = False
+    # More new files wait for another job.
+    has_more: bool = False
+    # The digest of the listing, of which the history has every file once the last batch is loaded.
+    listing: str | None = None
+
+    @property
+    def with_rows(self) -> list[Footer]:
+        return [footer for footer in self.footers if footer.rows]
 
 
 def read_footers(cloud: Cloud, files: Sequence[File], bounded: Collection[str] = ()) -> list[Footer]:

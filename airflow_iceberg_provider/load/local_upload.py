@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import uuid
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -11,13 +12,15 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from airflow_iceberg_provider.load.casts import CHECK_FAILED, NULL_ITEM, NULL_REQUIRED, lossy
+from airflow_iceberg_provider.jobs.config import Work
+from airflow_iceberg_provider.load.casts import CHECK_FAILED, NULL_ITEM, NULL_REQUIRED, Rows, lossy
 from airflow_iceberg_provider.load.files import File
 from airflow_iceberg_provider.load.hive_partitions import folder_value, numeric_digits
 from airflow_iceberg_provider.load.parquet_schema import CALENDAR, Field
-from airflow_iceberg_provider.load.schema_mapping import Group, Match
+from airflow_iceberg_provider.load.schema_mapping import Group, Match, is_plain_name
 from airflow_iceberg_provider.model.errors import Refused
-from airflow_iceberg_provider.model.schema import Column, Schema
+from airflow_iceberg_provider.model.ids import TableId
+from airflow_iceberg_provider.model.schema import Column, Schema, walk
 
 _TYPES = {
     "BOOL": pa.bool_(),
@@ -34,8 +37,28 @@ _TYPES = {
 _BATCH_ROWS = 16_384
 
 
-def write_upload(groups: Sequence[Group], schema: Schema, path: Path) -> Schema:
-    """Gives the columns that were written: those that any file has."""
+def upload_work(table: TableId, rows: Rows, scratch: Path) -> Work:
+    """The load job for local files. Unless there is one that fits as it is, they are converted into ``scratch``."""
+    if rows.loads_as_is and len(rows.groups[0].footers) == 1:
+        return Work.load(table, Path(rows.groups[0].footers[0].file.name))
+    written = _write(rows.groups, rows.stored, scratch)
+    if not any(column.type == "DATETIME" for _, column in walk(written)):
+        return Work.load(table, scratch)
+    # No Parquet type arrives as DATETIME unless the job says so.
+    for path in (path for path, column in walk(written) if not is_plain_name(column.name)):
+        raise Refused(
+            f"A load job needs a stated schema for the DATETIME columns of {table}, and BigQuery then leaves a "
+            f"column with a name such as {path!r} NULL. Rename that column, or use TIMESTAMP columns."
+        )
+    return Work.load(table, scratch, schema={"fields": [_bare(column).to_resource() for column in written]})
+
+
+def _bare(column: Column) -> Column:
+    return replace(column, description="", policy_tags=(), fields=tuple(map(_bare, column.fields)))
+
+
+def _write(groups: Sequence[Group], schema: Schema, path: Path) -> Schema:
+    """Write the files as one, and give its columns, which are those that any file has."""
     used = [index for index in range(len(schema)) if any(group.matches[index].field for group in groups)] or [0]
     layout = pa.schema(_arrow_field(schema[index]) for index in used)
     with pq.ParquetWriter(path, layout) as writer:

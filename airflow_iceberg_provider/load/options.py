@@ -9,7 +9,7 @@ from fnmatch import translate
 from functools import cached_property
 from typing import Any, get_args
 
-from airflow_iceberg_provider.load.files import Source, parse_sources
+from airflow_iceberg_provider.load.files import SourceUri, parse_sources
 from airflow_iceberg_provider.model.arguments import (
     OnEmpty,
     OnRerun,
@@ -120,7 +120,7 @@ class LoadOptions:
 class FileOptions:
     """Which files are loaded."""
 
-    sources: tuple[Source, ...]
+    sources: tuple[SourceUri, ...]
     only_new: bool = False
     # Seconds since the epoch.
     created_after: float | None = None

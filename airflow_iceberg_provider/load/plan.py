@@ -9,34 +9,34 @@ from functools import partial
 from itertools import count
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any
 
-from airflow_iceberg_provider.jobs.config import Work, query_parameters
+from airflow_iceberg_provider.jobs.config import Work
 from airflow_iceberg_provider.jobs.identity import Move, next_move
 from airflow_iceberg_provider.jobs.runner import CAN_BE_RETRIED, JobRunner
 from airflow_iceberg_provider.load.casts import CHECK_FAILED, Rows
-from airflow_iceberg_provider.load.files import Footer, job_uris
+from airflow_iceberg_provider.load.files import Batch, Footer
 from airflow_iceberg_provider.load.options import LoadOptions
 from airflow_iceberg_provider.load.rerun import COMPARED, PARTITION, Rerun, as_append
 from airflow_iceberg_provider.load.schema_mapping import (
+    columns_to_read,
     file_columns,
     group_files,
     infer_schema,
     new_columns,
 )
-from airflow_iceberg_provider.load.sources import TOO_MANY_PARTITIONS, Batch, FileSource, QuerySource, when_empty
-from airflow_iceberg_provider.load.sql import Write
+from airflow_iceberg_provider.load.sources import TOO_MANY_PARTITIONS, Source, when_empty
+from airflow_iceberg_provider.load.sql import Write, raising
 from airflow_iceberg_provider.managed import history
 from airflow_iceberg_provider.managed.alter import add_columns_work, described_changes
 from airflow_iceberg_provider.managed.create import create_table
-from airflow_iceberg_provider.managed.history import LoadedFile, Memory, MemoryState, describe_merge
+from airflow_iceberg_provider.managed.history import Memory, MemoryState, describe_merge
 from airflow_iceberg_provider.managed.kinds import kind_of
 from airflow_iceberg_provider.managed.table_spec import TableSpec
 from airflow_iceberg_provider.model.errors import IcebergError, JobFailed, NothingToDo, Refused
 from airflow_iceberg_provider.model.ids import TableId
 from airflow_iceberg_provider.model.jobs import Job, is_temporary, row_counts
 from airflow_iceberg_provider.model.results import Result
-from airflow_iceberg_provider.model.schema import Column, Schema, by_key, check_columns
+from airflow_iceberg_provider.model.schema import Schema, by_key, check_columns
 from airflow_iceberg_provider.model.sql import quote_string
 from airflow_iceberg_provider.model.tables import Partitioning, Table
 
@@ -45,9 +45,6 @@ log = logging.getLogger(__name__)
 # Labels on a job that writes: how many files it adds for certain, and that more new files wait for another job.
 _FILES, _MORE_FILES = "iceberg-files", "iceberg-more-files"
 _NO_ROWS = "The query gave no rows."
-_HISTORY_PARAMETER = "loaded_files"
-
-Source = FileSource | QuerySource
 
 
 def load(jobs: JobRunner, table_id: TableId, source: Source, options: LoadOptions) -> Result:
@@ -80,10 +77,10 @@ def load(jobs: JobRunner, table_id: TableId, source: Source, options: LoadOption
 def _features(source: Source, options: LoadOptions) -> dict[str, bool]:
     """Whether the load uses each feature that not every kind of table has."""
     return {
-        "only_new_files": source.only_new,
+        "only_new_files": source.feed is not None,
         "delete_when with merge_order_by": options.remembers_deletes,
         "write_mode='overwrite_partitions'": options.mode == "overwrite_partitions",
-        "a local file": isinstance(source, FileSource) and source.files.is_local,
+        "a local file": source.is_local,
     }
 
 
@@ -94,7 +91,7 @@ def _create(jobs: JobRunner, table_id: TableId, source: Source, options: LoadOpt
     def columns() -> Schema:
         # A feed's table evolves by its new files alone.
         table = kind_of(table_id).find(jobs.cloud) if if_exists == "evolve" else None
-        memory = Memory.of(table) if table and source.only_new else None
+        memory = Memory.of(table) if table and source.feed else None
         state = MemoryState.read(jobs.cloud.bigquery, memory) if memory else None
         if footers := source.next_batch(_bounded(options, spec.partitioning, spec.cluster_fields or ()), state).footers:
             return infer_schema(file_columns(footers, options.ignored).values())
@@ -167,12 +164,12 @@ class _Step:
 
     def _can_take_fewer(self, job: Job) -> bool:
         """Whether a feed's job failed for its number of partitions, and had files that can be split."""
-        return self.source.only_new and TOO_MANY_PARTITIONS in job.error_message and int(job.labels[_FILES]) > 1
+        return bool(self.source.feed) and TOO_MANY_PARTITIONS in job.error_message and int(job.labels[_FILES]) > 1
 
     def _plan(self) -> Work | None:
-        if isinstance(self.source, FileSource):
+        if self.source.feed:
             for job in filter(self._can_take_fewer, self.jobs.own_jobs(self.name)):
-                self.source.max_files = min(self.source.max_files, int(job.labels[_FILES]) // 2)
+                self.source.feed.take_at_most(int(job.labels[_FILES]) // 2)
         batch = self._next_batch()
         self._new_columns(batch, adding=False)
         write = self._prepare(batch, ())
@@ -195,13 +192,12 @@ class _Step:
             )
         memory = Memory.of(self.table)
         is_merge = options.mode == "merge"
-        needed = memory and (self.source.only_new or options.replaces_table or (is_merge and memory.has_tombstones))
+        needed = memory and (self.source.feed or options.replaces_table or (is_merge and memory.has_tombstones))
         self.state = MemoryState.read(bigquery, memory) if memory and needed else None
         if self.state and is_merge:
             self.state.require_same_merge(describe_merge(options.keys, options.order))
         bounded = _bounded(options, Partitioning.of(self.table), self.table.cluster_fields)
-        batch = self.source.next_batch(bounded, self.state)
-        return self.source.within_partition_limit(batch, self.table) if isinstance(self.source, FileSource) else batch
+        return self.source.within_partition_limit(self.source.next_batch(bounded, self.state), self.table)
 
     def _new_columns(self, batch: Batch, *, adding: bool) -> Schema:
         new = new_columns(batch.with_rows, {*by_key(self.table.schema), *self.options.ignored}, adding=adding)
@@ -218,10 +214,14 @@ class _Step:
     def _prepare(self, batch: Batch, new: Schema) -> Write | None:
         """Match the batch's columns with the table's, and decide what an earlier run leaves to do."""
         options, footers = self.options, batch.with_rows
-        compared: list[Footer] = []
-        rest = footers
+        compared: Sequence[Footer] = ()
+        rest: Sequence[Footer] = footers
         if rerun := self._earlier_appends():
-            compared, rest = self._split(rerun, footers)
+            compared, rest = self.source.split(rerun, footers)
+            rerun.require_unmasked(self.table)
+            log.info(
+                "Before it was cleared, this task appended %d rows. Only what the table lacks is added.", rerun.rows
+            )
         if not footers:
             return None
         stored = tuple(column for column in self.table.schema + new if column.key not in options.ignored)
@@ -231,7 +231,7 @@ class _Step:
         for column in self.table.schema:
             if column.key in options.ignored and column.mode == "REQUIRED" and options.mode != "merge":
                 raise Refused(f"ignore_columns names {column.name!r}, which is REQUIRED in {self.table.id}.")
-        read = (*(_as_read(column, options) for column in stored), *_read_but_ignored(footers, options))
+        read = columns_to_read(footers, stored, options)
         groups = group_files(compared, read)
         everything = [*groups, *group_files(rest, read, merging=options.mode == "merge")]
         uses_tombstones = self.state and self.state.tombstones_fit(describe_merge(options.keys, options.order))
@@ -241,49 +241,25 @@ class _Step:
 
     def _earlier_appends(self) -> Rerun | None:
         """With only_new_files the history decides instead."""
-        if self.options.mode != "append" or self.options.append_again or self.source.only_new:
+        if self.options.mode != "append" or self.options.append_again or self.source.feed:
             return None
         committed = self.jobs.committed(self.name)
         return Rerun.after([as_append(job, self.jobs.statements(job), self.table.id) for job in committed])
 
-    def _split(self, rerun: Rerun, footers: Sequence[Footer]) -> tuple[list[Footer], list[Footer]]:
-        if isinstance(self.source, FileSource) and self.source.files.is_local:
-            raise rerun.refusal("local files cannot be compared with the table's rows")
-        if not footers:
-            raise rerun.refusal("the files now have no rows")
-        rerun.require_unmasked(self.table)
-        log.info("Before it was cleared, this task appended %d rows. Only what the table lacks is added.", rerun.rows)
-        uris = job_uris(self.jobs.cloud, [footer.file for footer in footers])
-        return rerun.split(dict(zip(uris, footers, strict=True)))
-
     def _work(self, batch: Batch, write: Write | None) -> Work | None:
         """The job: a load job where the files fit as they are, or else one statement, or else one script."""
-        source, options = self.source, self.options
-        if write is None and not (source.only_new and batch.footers):
+        source, feed = self.source, self.source.feed
+        # A feed records even the files that have no rows.
+        if not (write or (feed and batch.footers)):
             return None
         notes = self._notes(batch, write)
+        if write and (load_job := source.load_job(batch, write, self.scratch)):
+            return replace(load_job, notes=notes)
+        settings = (source.settings(write.rows) if write else {}) | (feed.settings(batch) if feed else {})
         before, after = self._transaction(batch, write)
-        is_plain = self.kind.takes_load_jobs and not (before or options.checks or source.only_new or source.query)
-        if isinstance(source, FileSource) and write:
-            source.require_safe_for(self.table, batch, write.rows)
-            if source.files.is_local:
-                return replace(
-                    source.upload_work(self.table.id, write.rows, self.scratch / "upload.parquet"), notes=notes
-                )
-            if is_plain and options.mode == "append" and not write.rerun and write.rows.loads_as_is:
-                return replace(source.load_work(self.table.id, write.rows), notes=notes)
-            try:
-                source.require_queryable(batch.with_rows, self.table)
-            except Refused as why:
-                raise write.rerun.refusal(f"they cannot be compared. {str(why)[:-1]}") if write.rerun else why from None
-        settings: dict[str, Any] = source.settings(write.rows) if write else {}
-        if source.only_new:
-            files = [LoadedFile(str(f.file), f.file.generation or 0, f.file.checksum, f.rows) for f in batch.footers]
-            parameters = query_parameters({_HISTORY_PARAMETER: [file._asdict() for file in files]})
-            settings |= {"parameterMode": "NAMED", "queryParameters": parameters}
         if write is None:
             sql = ";\n".join([*before, *after])
-        elif before or source.query or options.mode == "overwrite_partitions":
+        elif before or source.query or self.options.mode == "overwrite_partitions":
             sql = write.script(before, after, self._if_empty(write, in_transaction=bool(before)))
         else:
             sql = write.statement()
@@ -299,26 +275,19 @@ class _Step:
             notes[_MORE_FILES] = "true"
         if write and write.rerun:
             notes[COMPARED] = str(write.rerun.rows if self.source.query else sum(f.rows for f in batch.footers))
-        if write and self.options.mode == "append" and not self.source.only_new and (ids := write.partition_range):
+        if write and self.options.mode == "append" and not self.source.feed and (ids := write.partition_range):
             notes[PARTITION] = ids[0]
         return notes
 
     def _transaction(self, batch: Batch, write: Write | None) -> tuple[list[str], list[str]]:
         """The statements before and after the write, for a load that uses the table's memory."""
-        state, source = self.state, self.source
-        if not (state and (source.only_new or self.options.replaces_table or (write and write.tombstones))):
+        state, replaces_table = self.state, self.options.replaces_table
+        if state and self.source.feed:
+            before, after = self.source.feed.transaction(self.table, state, batch)
+        elif state and (replaces_table or (write and write.tombstones)):
+            before, after = state.begin(), state.reset() if replaces_table else []
+        else:
             return [], []
-        before = state.begin(as_planned=source.only_new)
-        after = state.reset() if self.options.replaces_table else []
-        if isinstance(source, FileSource) and source.only_new:
-            after = state.record(_HISTORY_PARAMETER, replacing=batch.replaces, listing=batch.listing)
-            if self.options.mode == "append" and not state.history_started and source.files.created_after is None:
-                refusal = (
-                    f"{CHECK_FAILED}{self.table.id} has rows but no load history, so it is not known which files it "
-                    "has. Set files_created_after to a time after those files were written."
-                )
-                rows = f"SELECT 1 FROM {self.table.id.sql} AS t WHERE {self.table.every_partition('t') or 'TRUE'}"
-                before.append(f"IF EXISTS({rows}) THEN {_raise(refusal)}; END IF")
         return before, [*after, "COMMIT TRANSACTION"]
 
     def _if_empty(self, write: Write, *, in_transaction: bool) -> str | None:
@@ -326,14 +295,14 @@ class _Step:
         if not self.source.query:
             return None
         if write.rerun:
-            return _raise(str(write.rerun.refusal("the query now gives no rows")))
+            return raising(str(write.rerun.refusal("the query now gives no rows")))
         if self.options.overwrites and self.options.on_empty == "fail":
-            return _raise(_NO_ROWS)
+            return raising(_NO_ROWS)
         return "ROLLBACK TRANSACTION" if in_transaction else f"SELECT {quote_string(_NO_ROWS)}"
 
     def _make_memory(self, write: Write | None) -> bool:
         """Make the history or the tombstones if this load needs them and the table has none. Says whether it did."""
-        lacks_history = self.source.only_new and not (self.state and self.state.history)
+        lacks_history = bool(self.source.feed) and not (self.state and self.state.history)
         lacks_tombstones = bool(write and self.options.remembers_deletes and not write.tombstones)
         if lacks_history:
             history.make_history(self.jobs, self.table)
@@ -367,8 +336,10 @@ def _result(jobs: JobRunner, last: _Step, created: Result, alters: Sequence[Job]
     files = sum(_files_loaded(job, inserted) for job in writes)
     read = (name for job in statements if is_temporary(job.target) for name in job.referenced if not is_temporary(name))
     changed = bool(inserted or updated or deleted or alters or created.changed)
-    # The lock's time is that of the last load, whether or not DML moves the time of a managed table.
-    last_write = last.state.modified if last.state and source.only_new else 0 if source.only_new else table.modified
+    last_write = table.modified
+    if source.feed:
+        # The lock's time is that of the last load, whether or not DML moves the time of a managed table.
+        last_write = last.state.modified if last.state else 0
     return Result(
         table=table.id,
         job_id=writes[-1].ref.id if writes else created.job_id,
@@ -394,35 +365,3 @@ def _files_loaded(job: Job, inserted: int) -> int:
 def _bounded(options: LoadOptions, by: Partitioning | None, clustering: Sequence[str] = ()) -> Collection[str]:
     """The columns whose least and greatest values the load can use."""
     return {name.lower() for name in clustering if name.lower() in options.keys} | ({by.column} if by else set())
-
-
-def _as_read(column: Column, options: LoadOptions) -> Column:
-    """A delete may come with nothing but its key, so the merge itself checks the REQUIRED columns of what it stores."""
-    return _relaxed(column) if options.delete_when and column.key not in options.keys else column
-
-
-def _relaxed(column: Column) -> Column:
-    """BigQuery refuses a stored row with a NULL in a REQUIRED field."""
-    if column.mode == "REPEATED":
-        return column
-    return replace(column, mode="NULLABLE", fields=tuple(map(_relaxed, column.fields)))
-
-
-def _read_but_ignored(footers: Sequence[Footer], options: LoadOptions) -> Schema:
-    """The ignored columns that conditions read. One that no file has, as in a feed's first full copy, is NULL."""
-    wanted = [name for name in options.ignored if options.reads(name)]
-    found = file_columns(footers) if wanted else {}
-
-    def column(name: str) -> Column:
-        if all(field.kind == "null" for field in found.get(name, ())):
-            return options.as_used(name)
-        inferred = infer_schema([found[name]])[0]
-        # The folder hour=09 looks like text and hour=10 like a number, but one condition must fit both.
-        is_folder = not any(field.key == name for footer in footers for field in footer.fields)
-        return options.as_used(name, inferred.type) if is_folder and inferred.type in ("INT64", "STRING") else inferred
-
-    return tuple(map(column, wanted))
-
-
-def _raise(message: str) -> str:
-    return f"RAISE USING MESSAGE = {quote_string(message)}"

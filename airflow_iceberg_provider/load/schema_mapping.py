@@ -17,6 +17,7 @@ from airflow_iceberg_provider.load.hive_partitions import (
     numeric_digits,
     supplied_by_folders,
 )
+from airflow_iceberg_provider.load.options import LoadOptions
 from airflow_iceberg_provider.load.parquet_schema import TARGETS, UNSUPPORTED, Field, walk_fields
 from airflow_iceberg_provider.model.errors import Refused
 from airflow_iceberg_provider.model.schema import Column, Schema, by_key
@@ -29,6 +30,21 @@ _BOUNDED = {
     *(("integer", "INT64"), ("decimal", "NUMERIC"), ("string", "STRING"), ("boolean", "BOOL"), ("date", "DATE")),
     *(("timestamp", "TIMESTAMP"), ("zone-less timestamp", "TIMESTAMP"), ("zone-less timestamp", "DATETIME")),
 }
+# What a query's types are called among those of Parquet, with a decimal's precision and scale.
+_KINDS = {
+    "BOOL": "boolean",
+    "INT64": "integer",
+    "FLOAT64": "float",
+    "STRING": "string",
+    "BYTES": "binary",
+    "DATE": "date",
+    "TIME": "time",
+    "DATETIME": "datetime",
+    "TIMESTAMP": "timestamp",
+    "STRUCT": "struct",
+    **dict.fromkeys(("NUMERIC", "BIGNUMERIC"), "decimal"),
+}
+_DIGITS = {"NUMERIC": (38, 9), "BIGNUMERIC": (76, 38)}
 NEEDS_QUERY = (
     "This load reads its files as an external table, as every load does except a plain append of files that share "
     "one schema, with the table's own types and modes."
@@ -87,6 +103,24 @@ def group_files(footers: Sequence[Footer], schema: Schema, *, merging: bool = Fa
         listed = [f"{file}: {problem}" for problem, file in problems.items()]
         raise Refused(f"The source does not fit the table. {'. '.join(listed[:20])}. Change the source or the table.")
     return list(groups.values())
+
+
+def columns_to_read(footers: Sequence[Footer], stored: Schema, options: LoadOptions) -> Schema:
+    """The schema by which to group the files: the stored columns, and then the ignored ones that conditions read."""
+    if options.delete_when:
+        # A delete may come with nothing but its key, so the merge itself checks the REQUIRED columns that it stores.
+        stored = tuple(column if column.key in options.keys else _relaxed(column) for column in stored)
+    return stored + _read_but_ignored(footers, options)
+
+
+def as_field(column: Column) -> Field:
+    """A query's column as if it were a file's."""
+    if column.type not in _KINDS:
+        flaw = f"is {column.type}, a type that Iceberg tables lack. Convert it in the query, for example to STRING"
+        return Field(column.name, UNSUPPORTED, flaw=flaw)
+    members = tuple(map(as_field, column.fields))
+    field = Field(column.name, _KINDS[column.type], fields=members, numbers=_DIGITS.get(column.type, ()))
+    return Field(column.name, "list", fields=(field,)) if column.mode == "REPEATED" else field
 
 
 def is_plain_name(name: str) -> bool:
@@ -148,6 +182,29 @@ def decimal_fits(field: Field, column: Column) -> bool:
     """Whether the NUMERIC column holds every value that the decimal's type allows."""
     (precision, scale), (whole, fraction) = field.numbers, numeric_digits(column)
     return precision - scale <= whole and scale <= fraction
+
+
+def _relaxed(column: Column) -> Column:
+    """BigQuery refuses a stored row with a NULL in a REQUIRED field."""
+    if column.mode == "REPEATED":
+        return column
+    return replace(column, mode="NULLABLE", fields=tuple(map(_relaxed, column.fields)))
+
+
+def _read_but_ignored(footers: Sequence[Footer], options: LoadOptions) -> Schema:
+    """The ignored columns that conditions read. One that no file has, as in a feed's first full copy, is NULL."""
+    wanted = [name for name in options.ignored if options.reads(name)]
+    found = file_columns(footers) if wanted else {}
+
+    def column(name: str) -> Column:
+        if all(field.kind == "null" for field in found.get(name, ())):
+            return options.as_used(name)
+        inferred = infer_schema([found[name]])[0]
+        # The folder hour=09 looks like text and hour=10 like a number, but one condition must fit both.
+        is_folder = not any(field.key == name for footer in footers for field in footer.fields)
+        return options.as_used(name, inferred.type) if is_folder and inferred.type in ("INT64", "STRING") else inferred
+
+    return tuple(map(column, wanted))
 
 
 def _member(field: Field | None, column: Column, path: str, *, may_lack: bool = False) -> Match:

@@ -382,6 +382,11 @@ class Write:
         return self.rows.alias(name)
 
 
+def raising(message: str) -> str:
+    """The statement that fails a script."""
+    return f"RAISE USING MESSAGE = {quote_string(message)}"
+
+
 def _path(column: Column) -> str:
     return ".".join(map(quote_name, column.name.split(".")))
 

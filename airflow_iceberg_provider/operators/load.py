@@ -14,7 +14,7 @@ from airflow_iceberg_provider.operators.jobs import BigQueryIcebergSQLOperator, 
 if TYPE_CHECKING:
     from airflow_iceberg_provider.jobs.runner import JobRunner
     from airflow_iceberg_provider.load.options import LoadOptions
-    from airflow_iceberg_provider.load.plan import Source
+    from airflow_iceberg_provider.load.sources import Source
     from airflow_iceberg_provider.model.results import Result
 
 # The arguments that say how rows are written, whatever their source.

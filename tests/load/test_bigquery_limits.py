@@ -5,7 +5,7 @@ from datetime import date, datetime, timedelta
 
 import pytest
 
-from airflow_iceberg_provider.load import sources
+from airflow_iceberg_provider.load import new_files, sources
 from airflow_iceberg_provider.load.files import File, job_uris
 from airflow_iceberg_provider.model.errors import JobFailed, Refused
 from airflow_iceberg_provider.sandbox.bigquery import datafiles
@@ -151,7 +151,7 @@ def test_a_feed_works_off_a_backlog_of_too_many_partitions(daily, days_in_a_file
 
 
 def test_a_feed_with_long_names_keeps_each_request_within_the_limit(lake, monkeypatch):
-    monkeypatch.setattr(sources, "_MAX_URI_BYTES", 500)
+    monkeypatch.setattr(new_files, "_MAX_URI_BYTES", 500)
     lake.create("id INT64")
     for number in range(3):
         lake.put([{"id": number}], f"{'ö' * 30}{number}.parquet")

@@ -9,7 +9,7 @@ from google.auth.credentials import AnonymousCredentials
 from google.cloud import bigquery
 
 from airflow_iceberg_provider.cloud.storage import Storage
-from airflow_iceberg_provider.load import sources
+from airflow_iceberg_provider.load import new_files
 from airflow_iceberg_provider.managed import history
 from airflow_iceberg_provider.model.errors import InvalidArgument, NotFound, Refused
 
@@ -127,7 +127,7 @@ def test_a_folder_may_be_empty_once_its_feed_has_begun(lake, sandbox):
 
 
 def test_many_new_files_load_oldest_first_in_several_transactions(lake, sandbox, monkeypatch):
-    monkeypatch.setattr(sources, "MAX_FILES", 2)
+    monkeypatch.setattr(new_files, "MAX_FILES", 2)
     lake.create("id INT64")
     for number in range(5):
         sandbox.put_parquet(f"gs://lake/in/{9 - number}.parquet", [{"id": number}], age=100 - number)
