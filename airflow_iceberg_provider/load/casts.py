@@ -31,6 +31,11 @@ def error(file: str, words: str, *more: str) -> str:
     return f"ERROR(CONCAT({', '.join([quote_string(CHECK_FAILED), file, quote_string(f': {words}'), *more])}))"
 
 
+def raising(message: str) -> str:
+    """The statement that fails a script."""
+    return f"RAISE USING MESSAGE = {quote_string(message)}"
+
+
 def lossy(column: Column) -> str:
     return f"holds a value that {column.declared_type} cannot keep exactly"
 

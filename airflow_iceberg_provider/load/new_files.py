@@ -13,10 +13,9 @@ from typing import TYPE_CHECKING
 
 from airflow_iceberg_provider.cloud.parallel import in_parallel
 from airflow_iceberg_provider.jobs.config import named_parameters, query_parameters
-from airflow_iceberg_provider.load.casts import CHECK_FAILED
+from airflow_iceberg_provider.load.casts import CHECK_FAILED, raising
 from airflow_iceberg_provider.load.files import MAX_FILES, Batch, File, stat
 from airflow_iceberg_provider.load.options import FileOptions, LoadOptions
-from airflow_iceberg_provider.load.sql import raising
 from airflow_iceberg_provider.managed.history import LoadedFile, MemoryState
 from airflow_iceberg_provider.model.errors import Refused
 from airflow_iceberg_provider.model.jobs import digest

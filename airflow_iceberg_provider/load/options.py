@@ -79,6 +79,11 @@ class LoadOptions:
     def remembers_deletes(self) -> bool:
         return bool(self.delete_when and self.order)
 
+    @property
+    def arguments_with_sql(self) -> list[str]:
+        given = {"overwrite_where": self.where, "delete_when": self.delete_when, "checks": self.checks}
+        return [argument for argument, value in given.items() if value]
+
     def reads(self, column: str) -> bool:
         """Whether ``delete_when`` or a check may read the column."""
         return bool(re.search(rf"(?<!\w){re.escape(column)}(?!\w)", self._conditions))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import re
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -13,7 +14,7 @@ from tempfile import TemporaryDirectory
 from airflow_iceberg_provider.jobs.config import Work
 from airflow_iceberg_provider.jobs.identity import Move, next_move
 from airflow_iceberg_provider.jobs.runner import CAN_BE_RETRIED, JobRunner
-from airflow_iceberg_provider.load.casts import CHECK_FAILED, Rows
+from airflow_iceberg_provider.load.casts import CHECK_FAILED, Rows, raising
 from airflow_iceberg_provider.load.files import Batch, Footer
 from airflow_iceberg_provider.load.options import LoadOptions
 from airflow_iceberg_provider.load.rerun import COMPARED, PARTITION, Rerun, as_append
@@ -25,7 +26,7 @@ from airflow_iceberg_provider.load.schema_mapping import (
     new_columns,
 )
 from airflow_iceberg_provider.load.sources import TOO_MANY_PARTITIONS, Source, when_empty
-from airflow_iceberg_provider.load.sql import Write, raising
+from airflow_iceberg_provider.load.sql import Write
 from airflow_iceberg_provider.managed import history
 from airflow_iceberg_provider.managed.alter import add_columns_work, described_changes
 from airflow_iceberg_provider.managed.create import create_table
@@ -45,6 +46,8 @@ log = logging.getLogger(__name__)
 # Labels on a job that writes: how many files it adds for certain, and that more new files wait for another job.
 _FILES, _MORE_FILES = "iceberg-files", "iceberg-more-files"
 _NO_ROWS = "The query gave no rows."
+# BigQuery's words for SQL that it cannot compile.
+_BAD_SQL = "Syntax error|Unrecognized name|No matching signature|Function not found|Field name|Query parameter"
 
 
 def load(jobs: JobRunner, table_id: TableId, source: Source, options: LoadOptions) -> Result:
@@ -93,7 +96,9 @@ def _create(jobs: JobRunner, table_id: TableId, source: Source, options: LoadOpt
         table = kind_of(table_id).find(jobs.cloud) if if_exists == "evolve" else None
         memory = Memory.of(table) if table and source.feed else None
         state = MemoryState.read(jobs.cloud.bigquery, memory) if memory else None
-        if footers := source.next_batch(_bounded(options, spec.partitioning, spec.cluster_fields or ()), state).footers:
+        # The write uses the footers that are read here, and a table keeps a clustering that the task does not state.
+        clustering = spec.cluster_fields or (table.cluster_fields if table else ())
+        if footers := source.next_batch(_bounded(options, spec.partitioning, clustering), state).footers:
             return infer_schema(file_columns(footers, options.ignored).values())
         if table:
             return table.schema
@@ -126,16 +131,19 @@ class _Step:
         self.state: MemoryState | None = None
         # Other loads may change the table while this one works, so every plan but the first reads it again.
         self._is_fresh = not self.suffix
+        # A batch that brought no new column. The next plan takes it, because no job has run since it was read.
+        self._unwritten: Batch | None = None
 
     def add_columns(self) -> list[Job]:
         if not self.options.add_new_columns:
             return []
-        # Files that fail a check must not leave their columns behind. A query is computed only once, in the write.
-        if self.options.checks and not self.source.query:
+        # Rows that fail a check must not leave their columns behind. Without new columns, neither step has a job.
+        if self.options.checks:
             self._run(f"check{self.suffix}", partial(self._plan_for_new_columns, check=True))
-        job = self.jobs.run(f"add{self.suffix}", self.table.location, self._plan_for_new_columns)
-        self._is_fresh &= job is None
-        return [job] if job else []
+        if not (job := self.jobs.run(f"add{self.suffix}", self.table.location, self._plan_for_new_columns)):
+            return []
+        self._is_fresh, self._unwritten = False, None
+        return [job]
 
     def write(self) -> list[Job]:
         job = self._run(self.name, self._plan)
@@ -153,7 +161,7 @@ class _Step:
             return None
         batch = self._next_batch()
         new = self._new_columns(batch, adding=True)
-        self._is_fresh = not new
+        self._unwritten = None if new else batch
         if not (new and (write := self._prepare(batch, new))):
             return None
         # The write is planned now too, so that a refusal leaves the table as it was.
@@ -175,7 +183,7 @@ class _Step:
         write = self._prepare(batch, ())
         work = self._work(batch, write)
         # The memory is made only for a load that has passed every check so far. Another task may have made it first.
-        if work and self._make_memory(write):
+        if work and (self._make_memory(write) or self._missed_tombstones()):
             return self._plan()
         # The same SQL may have read other content, so a job from before a clear never stands in for this one.
         return work and replace(work, repeatable=True)
@@ -183,6 +191,10 @@ class _Step:
     def _next_batch(self) -> Batch:
         """Read the table, its memory if this load needs it, and then the source."""
         bigquery, options = self.jobs.cloud.bigquery, self.options
+        batch, self._unwritten = self._unwritten, None
+        # A job from before a clear may have committed since that batch was read.
+        if batch and not self.jobs.own_jobs(self.name):
+            return batch
         if not self._is_fresh:
             self.table = self.kind.writable(self.kind.get(self.jobs.cloud))
         self._is_fresh = False
@@ -285,7 +297,7 @@ class _Step:
         if state and self.source.feed:
             before, after = self.source.feed.transaction(self.table, state, batch)
         elif state and (replaces_table or (write and write.tombstones)):
-            before, after = state.begin(), state.reset() if replaces_table else []
+            before, after = state.begin(as_planned=False), (state.reset() if replaces_table else [])
         else:
             return [], []
         return before, [*after, "COMMIT TRANSACTION"]
@@ -313,6 +325,16 @@ class _Step:
             history.align_tombstones(self.jobs, self.state.tombstones, write.tombstone_columns)
         return lacks_history or lacks_tombstones
 
+    def _missed_tombstones(self) -> bool:
+        """Whether a merging feed's table has got its tombstones since its labels were read.
+
+        The feed's job notices only the deletes that commit after the lock row was read, which is later.
+        """
+        if not (self.source.feed and self.options.mode == "merge" and self.state) or self.state.tombstones:
+            return False
+        memory = Memory.of(self.kind.get(self.jobs.cloud))
+        return bool(memory and memory.has_tombstones)
+
     def _explained(self, failure: JobFailed) -> IcebergError:
         message = str(failure).removesuffix(CAN_BE_RETRIED)
         if CHECK_FAILED in message:
@@ -321,9 +343,12 @@ class _Step:
             return error
         if TOO_MANY_PARTITIONS in message:
             return Refused(f"{message} {self.source.explain_partition_limit()}")
-        # A comparison also fails on a bucket outside the dataset's location, or on a row access policy.
-        rerun = self._earlier_appends()
-        return JobFailed(f"{failure} {rerun.explain('the job that compares them failed')}") if rerun else failure
+        if re.search(_BAD_SQL, message) and (arguments := self.options.arguments_with_sql):
+            message += f" Check the SQL of {' and '.join(arguments)}."
+        elif rerun := self._earlier_appends():
+            # A comparison also fails on a bucket outside the dataset's location, or on a row access policy.
+            message += f" {rerun.explain('the job that compares them failed')}"
+        return JobFailed(message)
 
 
 def _result(jobs: JobRunner, last: _Step, created: Result, alters: Sequence[Job], writes: Sequence[Job]) -> Result:

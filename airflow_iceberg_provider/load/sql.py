@@ -43,8 +43,9 @@ class Write:
         return self._dml(self._with_source)
 
     def check(self) -> str:
-        """A query over files that writes nothing, and fails if a row fails a check."""
-        return f"SELECT COUNT(*) FROM {self._checked(self._with_source, self.rows.name, [])}"
+        """SQL that writes nothing, and fails if a row fails a check. A query is stored first, so that it runs once."""
+        reading, definitions = (self._reading, "") if self.rows.query else ([], self._with_source)
+        return ";\n".join([*reading, f"SELECT COUNT(*) FROM {self._checked(definitions, self.rows.name, [])}"])
 
     def script(self, before: Sequence[str] = (), after: Sequence[str] = (), if_empty: str | None = None) -> str:
         """The load as a script that reads its source once, into a temporary table.
@@ -67,8 +68,7 @@ class Write:
         if if_empty is not None:
             body = "".join(f"{statement};\n" for statement in statements)
             statements = [f"IF EXISTS(SELECT 1 FROM {self.rows.name}) THEN\n{body}ELSE\n{if_empty};\nEND IF"]
-        reading = [*self.rows.preparation, f"CREATE TEMP TABLE {self.rows.name} AS {self._source}"]
-        return ";\n".join([*declarations, *before, *reading, *statements])
+        return ";\n".join([*declarations, *before, *self._reading, *statements])
 
     @cached_property
     def keys(self) -> list[Column]:
@@ -101,6 +101,10 @@ class Write:
             f"MERGE INTO {table} AS {target}\nUSING {self._checked(definitions, rows, carried)} AS {source}\n"
             f"ON {on}\n{clauses}WHEN NOT MATCHED{kept} THEN INSERT ({self._names}) VALUES ({values})"
         )
+
+    @property
+    def _reading(self) -> list[str]:
+        return [*self.rows.preparation, f"CREATE TEMP TABLE {self.rows.name} AS {self._source}"]
 
     @property
     def _with_source(self) -> str:
@@ -380,11 +384,6 @@ class Write:
 
     def _own(self, name: str) -> str:
         return self.rows.alias(name)
-
-
-def raising(message: str) -> str:
-    """The statement that fails a script."""
-    return f"RAISE USING MESSAGE = {quote_string(message)}"
 
 
 def _path(column: Column) -> str:

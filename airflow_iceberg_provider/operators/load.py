@@ -170,7 +170,7 @@ class BigQueryIcebergLoadQueryOperator(BigQueryIcebergLoadOperator, BigQueryIceb
     """Append, overwrite or merge a query's rows in one atomic job. Its columns match the table's by name.
 
     :param table: A managed table, ``[project.]dataset.table``, or ``project.catalog.namespace.table``.
-    :param sql: The query, or a ``.sql`` file. It is computed once.
+    :param sql: The query, or a ``.sql`` file. It runs once, and once more if ``checks`` guard a new column.
     :param query_params: Values by name, for ``@name`` in the query and in the conditions.
     :param write_mode: ``append``, ``overwrite``, ``overwrite_partitions`` or ``merge``.
     :param overwrite_where: Replace only the rows that meet this SQL condition. Every loaded row must meet it.

@@ -45,6 +45,23 @@ def test_files_that_fail_a_check_add_no_column(lake, mode):
     assert lake.rows()[0] == (1, 1)
 
 
+@pytest.mark.parametrize(
+    "sql", ["SELECT 1 AS id, @n AS n", "WITH RECURSIVE r AS (SELECT 1 AS id, @n AS n) SELECT * FROM r"]
+)
+def test_a_query_that_fails_a_check_adds_no_column(lake, sql):
+    lake.create("id INT64", "(9)")
+    task = lake.task(sql=sql, checks={"positive": "n > 0"}, add_new_columns=True)
+    with pytest.raises(Refused, match="'positive' is false or NULL for 1 of 1 rows"):
+        task.run(query_params={"n": -1})
+    assert lake.rows() == [(9,)]
+    assert task.clear(query_params={"n": 1}).schema_changes == ("added n INT64",)
+
+    # With no column to add, the write alone computes the query.
+    jobs = len(lake.job_kinds)
+    lake.load(sql=sql, query_params={"n": 2}, checks={"positive": "n > 0"}, add_new_columns=True)
+    assert (lake.rows("n"), len(lake.job_kinds)) == ([(9, None), (1, 1), (1, 2)], jobs + 1)
+
+
 @pytest.mark.parametrize("checks", [["id > 0"], {"a": ""}, {"a": "TRUE; SELECT 1"}, {"": "TRUE"}])
 def test_malformed_checks_are_refused(lake, checks):
     with pytest.raises(InvalidArgument, match="check"):
@@ -107,3 +124,9 @@ def test_a_check_on_an_ignored_folder_fits_each_of_its_values(lake, condition):
     with pytest.raises(Refused, match="'morning'"):
         lake.load(lake.put([{"id": 13}], "hour=13/a.parquet"), **arguments)
     assert lake.rows() == [(9,), (10,)]
+
+
+def test_a_merge_into_a_table_that_may_evolve_is_still_bounded_by_its_clustering(lake, sandbox):
+    lake.create("id INT64", clauses="CLUSTER BY id")
+    lake.write([{"id": 1}, {"id": 3}], create_table=CREATE | {"if_exists": "evolve"}, **MODES[2])
+    assert "`id` BETWEEN" in sandbox.jobs()[-1]["configuration"]["query"]["query"]

@@ -204,3 +204,22 @@ def test_a_restore_that_cannot_bring_the_tombstones_back_is_refused(lake, apply,
     cloud.bigquery.patch_table(tombstones, {"labels": {"iceberg-replaces-since": None}})
     restore_table(jobs(), lake.id, then)
     assert lake.rows() == [(2, 1, "then")]
+
+
+@pytest.mark.parametrize("order", ["lsn", None])
+@pytest.mark.parametrize("condition", ["opp = 'd'", "op = = 'd'", "op + 1 = 'd'"])
+def test_a_mistake_in_delete_when_is_blamed_on_it_and_no_retry_is_advised(lake, apply, condition, order):
+    with pytest.raises(JobFailed, match=r"Check the SQL of delete_when\.$") as failure:
+        apply(("c", 1, 1, "a"), delete_when=condition, merge_order_by=order)
+    assert ("retried" in str(failure.value), lake.rows()) == (False, [])
+
+
+def test_a_feed_without_delete_when_sees_a_first_delete_that_commits_while_it_plans(lake, apply, sandbox):
+    def feed(key):
+        uri = sandbox.put_parquet(f"gs://lake/feed/{key}.parquet", [{"id": key, "lsn": 1}])
+        lake.load(uri, only_new_files=True, **MERGE)
+
+    feed(1)
+    sandbox.inject("tables.get", match="t__lock_", call=lambda: apply(("d", 2, 2)))
+    feed(2)
+    assert (lake.rows(), len(lake.memory("tombstones"))) == ([(1, 1, None)], 1)

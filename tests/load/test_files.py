@@ -73,7 +73,7 @@ def test_too_many_files_are_refused_before_the_listing_ends(lake, sandbox, cloud
     for number in range(6):
         lake.put(b"x", f"{number}.parquet")
     with pytest.raises(InvalidArgument, match="limit of 2 files"):
-        load_files.list_files(cloud, [load_files.Source("lake", "")], limit=2)
+        load_files.list_files(cloud, [load_files.SourceUri("lake", "")], limit=2)
     assert [r.operation for r in sandbox.requests if r.operation.startswith("objects.")] == ["objects.list"] * 3
 
 

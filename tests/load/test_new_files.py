@@ -230,3 +230,12 @@ def test_a_rewritten_file_is_seen_although_listings_have_no_checksums(lake, sand
     assert lake.load(**NEW).files_loaded == 0
     lake.put([{"id": 1, "name": "corrected"}])
     assert (lake.load(**MERGE).files_loaded, lake.rows()) == (1, [(1, "corrected"), (2, None)])
+
+
+def test_a_feed_that_has_no_column_to_add_reads_its_memory_once(feed, sandbox):
+    feed.put([{"id": 2}], "b.parquet")
+    for loaded in (1, 0):
+        start = len(sandbox.requests)
+        assert feed.load(**NEW, add_new_columns=True, checks={"positive": "id > 0"}).files_loaded == loaded
+        paths = [request.path for request in sandbox.requests[start:]]
+        assert sum("__lock_" in path and path.endswith("/data") for path in paths) == 1
