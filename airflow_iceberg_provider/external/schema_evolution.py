@@ -120,9 +120,9 @@ def _refuse_unprotected(file: MetadataFile, columns: Schema, managed: Table) -> 
     for path, column in walk(columns):
         if path.lower() in protected and not column.has_data_policy:
             raise Refused(
-                f"Column {path} of {managed.id} has a data policy or a governance tag, which a refresh cannot copy, "
-                f"so {file.uri} was not published. Create the external table by hand if it is missing, and protect "
-                "its column in the same way."
+                f"Column {path} of {managed.id} has a data policy of its own, or a governance tag, which a refresh "
+                f"cannot copy, so {file.uri} was not published. Create the external table by hand if it is missing, "
+                "and protect its column in the same way."
             )
 
 
