@@ -16,8 +16,8 @@ from google.auth.transport.requests import AuthorizedSession
 from google.cloud import bigquery
 
 from airflow_iceberg_provider import __version__
-from airflow_iceberg_provider.cloud.quotas import quota_for
-from airflow_iceberg_provider.cloud.retry import TIMEOUT, Clients
+from airflow_iceberg_provider.cloud.quotas import TASK_SHARE, quota_for
+from airflow_iceberg_provider.cloud.retry import FAILURES, TIMEOUT, Clients
 from airflow_iceberg_provider.model.errors import NotFound
 from airflow_iceberg_provider.model.ids import DatasetId, TableId
 from airflow_iceberg_provider.model.jobs import Job, JobRef
@@ -35,6 +35,7 @@ _ONCE: dict[str, Any] = {"retry": None, "timeout": TIMEOUT}
 _MAX_REFERENCED = 50
 # BigQuery stops a query after this long.
 _LONGEST_QUERY = timedelta(hours=6)
+_API = "https://bigquery.googleapis.com"
 _CONNECTION_API = "https://bigqueryconnection.googleapis.com"
 
 
@@ -49,7 +50,7 @@ class BigQuery:
         agent = ClientInfo(user_agent=f"airflow-iceberg-provider/{__version__}")
         self._clients = Clients(lambda: bigquery.Client(project, credentials, client_info=agent))
         self._quota = partial(quota_for, credentials)
-        # The client library does not cover connections, so they are read with plain requests.
+        # The client library can neither read a connection nor wait briefly for a query, so those are plain requests.
         self._sessions = Clients(lambda: AuthorizedSession(credentials))
 
     def dataset_location(self, dataset: DatasetId) -> str:
@@ -136,6 +137,21 @@ class BigQuery:
             return found
         raise NotFound(f"BigQuery does not show job {ref}.")
 
+    def is_running_after(self, ref: JobRef, seconds: float) -> bool:
+        """Wait until a query ends, for at most ``seconds``. BigQuery holds the request, and answers at the job's end.
+
+        Any error gives false, and is not retried: the request fails whenever the job does, and ``get_job`` says why.
+        """
+        url = f"{_root(_API)}/bigquery/v2/projects/{ref.project}/queries/{ref.id}"
+        query: dict[str, Any] = {"location": ref.location, "maxResults": 0, "timeoutMs": round(seconds * 1000)}
+        self._quota("jobs.getQueryResults").wait(TASK_SHARE)
+        try:
+            with self._sessions.borrow() as session:
+                reply = session.get(url, params=query, timeout=seconds + TIMEOUT)
+            return bool(reply.ok and not reply.json().get("jobComplete"))
+        except FAILURES:
+            return False
+
     def child_jobs(self, ref: JobRef) -> list[Job]:
         """The statements of a script, oldest first."""
         children = self._clients.call(
@@ -213,17 +229,20 @@ class BigQuery:
 
     def service_account(self, connection: ConnectionId) -> str | None:
         """The account that a Cloud resource connection acts as, or ``None`` for a connection of another type."""
-        root = os.environ.get("BIGQUERY_EMULATOR_HOST") or _CONNECTION_API
         path = f"projects/{connection.project}/locations/{connection.location}/connections/{connection.name}"
 
         def get(session: AuthorizedSession) -> str | None:
-            reply = session.get(f"{root.rstrip('/')}/v1/{path}", timeout=TIMEOUT)
+            reply = session.get(f"{_root(_CONNECTION_API)}/v1/{path}", timeout=TIMEOUT)
             if not reply.ok:
                 raise from_http_response(reply)
             account: str | None = reply.json().get("cloudResource", {}).get("serviceAccountId")
             return account
 
         return self._sessions.call(f"read connection {connection}", get)
+
+
+def _root(api: str) -> str:
+    return (os.environ.get("BIGQUERY_EMULATOR_HOST") or api).rstrip("/")
 
 
 def _reference(table: TableId) -> bigquery.TableReference:

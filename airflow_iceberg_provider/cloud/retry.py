@@ -53,7 +53,11 @@ _BY_STATUS: dict[int, type[errors.ServiceError]] = {
     409: errors.AlreadyExists,
     412: errors.PreconditionFailed,
 }
-_FAILURES = (GoogleAPICallError, GoogleAuthError, requests.RequestException, urllib3.exceptions.HTTPError)
+# What a request to Google can raise.
+FAILURES = (
+    *(GoogleAPICallError, GoogleAuthError),
+    *(requests.RequestException, urllib3.exceptions.HTTPError, ConnectionError, TimeoutError),
+)
 
 _in_trigger = ContextVar("in_trigger", default=False)
 
@@ -122,7 +126,7 @@ def call(doing: str, request: Callable[[], Reply], quota: Quota | None = None) -
             quota.wait(share)
         try:
             return request()
-        except (*_FAILURES, ConnectionError, TimeoutError) as failure:
+        except FAILURES as failure:
             error = translate(doing, failure)
         if quota and _is_over_quota(error):
             quota.slow_down()

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import logging
+import math
 import time
 from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from typing import TYPE_CHECKING
 
+from airflow_iceberg_provider.cloud.parallel import in_background
 from airflow_iceberg_provider.cloud.retry import backoff, retry
 from airflow_iceberg_provider.jobs import identity
 from airflow_iceberg_provider.jobs.config import JobOptions, Work
@@ -25,6 +27,8 @@ from airflow_iceberg_provider.model.errors import (
 from airflow_iceberg_provider.model.jobs import Attempt, Job, JobRef, committed_statements
 
 if TYPE_CHECKING:
+    from concurrent.futures import Future
+
     from airflow_iceberg_provider.cloud.bigquery import BigQuery
     from airflow_iceberg_provider.cloud.session import Cloud
 
@@ -35,6 +39,8 @@ log = logging.getLogger(__name__)
 DEFER_AFTER = 5.0
 # Seconds between two log lines that say that a job is still running.
 LOG_INTERVAL = 60.0
+# The most seconds for which one request waits for a query to end.
+_LONGEST_WAIT = 10
 # The longest back-off, in seconds, after a lost lock. With the limit on resubmits, a task competes for about two hours.
 _LONGEST_LOCK_PAUSE = 50
 # Ends the error of a failed script. A caller that knows that no retry can help takes it off.
@@ -87,6 +93,7 @@ class JobRunner:
         self._stopped = self._cancelling = False
         # Each step's jobs by their place in the chain, other tasks' jobs included.
         self._slots: dict[str, list[Job]] = {}
+        self._looked_ahead: dict[JobRef, Future[Job | None]] = {}
         self._children: dict[JobRef, list[Job]] = {}
 
     def run(
@@ -140,6 +147,15 @@ class JobRunner:
                 return job
             else:
                 raise _error(move, last, jobs)
+
+    def look_ahead(self, step: str, location: str | None = None) -> None:
+        """Begin the search for a step's jobs, beside the caller's other requests. It needs to know the location.
+
+        A job that is submitted in the meantime is still found, because BigQuery refuses its id a second time.
+        """
+        if location := self.cloud.location or location:
+            ref = self._slot(step, location, 0)
+            self._looked_ahead[ref] = in_background(partial(self.cloud.bigquery.find_job, ref), f"find {ref.id}")
 
     def own_jobs(self, step: str) -> list[Job]:
         """This task instance's jobs for the step, in any state, as ``run`` or ``look_up`` last saw them."""
@@ -203,14 +219,21 @@ class JobRunner:
         if self._stopped:
             raise IcebergError("The task was stopped. A retry will go on from the jobs that it had submitted.")
 
+    def _slot(self, step: str, location: str, position: int) -> JobRef:
+        job_id = identity.job_id(self.options.prefix, self.attempt, step, position)
+        return JobRef(self.cloud.project, self.cloud.location or location, job_id)
+
     def _next_slot(self, step: str, location: str) -> JobRef:
         """The first id of the step that is not known to be used."""
-        job_id = identity.job_id(self.options.prefix, self.attempt, step, len(self._slots[step]))
-        return JobRef(self.cloud.project, self.cloud.location or location, job_id)
+        return self._slot(step, location, len(self._slots[step]))
+
+    def _find(self, ref: JobRef) -> Job | None:
+        begun = self._looked_ahead.pop(ref, None)
+        return begun.result() if begun else self.cloud.bigquery.find_job(ref)
 
     def _read_new_slots(self, step: str, location: str) -> None:
         slots = self._slots[step]
-        while found := self.cloud.bigquery.find_job(self._next_slot(step, location)):
+        while found := self._find(self._next_slot(step, location)):
             slots.append(found)
             if not identity.is_own(found, slots, self.attempt, self.targets):
                 log.info("Passing over job %s, which is from another environment or for other tables.", str(found.ref))
@@ -304,14 +327,21 @@ class JobRunner:
             log.info("Job %s is from before the task was cleared, and must end before the step runs.", str(job.ref))
             cancel_job(self.cloud.bigquery, job.ref)
         poller = JobPoller(self.options.poll_interval)
+        # BigQuery tells of a query's end at once. A load job has to be polled, and so has a query after any hitch.
+        is_told = bool(job.sql)
         while not job.done:
             if self._cancelling:
                 cancel_job(self.cloud.bigquery, job.ref)
             self.require_running()
-            if self._defer_after is not None and poller.waited >= self._defer_after and may_defer():
+            until_deferral = math.inf if self._defer_after is None else self._defer_after - poller.waited
+            if until_deferral <= 0 and may_defer():
                 log.info("Job %s is still running, so the task defers until it ends.", str(job.ref))
                 raise StillRunning(job.ref)
-            self.sleep(poller.pause)
+            if is_told:
+                seconds = min(self.options.poll_interval, _LONGEST_WAIT, max(until_deferral, poller.pause))
+                is_told = self.cloud.bigquery.is_running_after(job.ref, seconds)
+            else:
+                self.sleep(poller.pause)
             job = self._once_visible(partial(poller.poll, self.cloud.bigquery, job.ref))
         self._in_flight.discard(job.ref)
         return job

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import asdict, dataclass, replace
 from functools import cached_property
 
+from airflow_iceberg_provider.cloud.parallel import in_background
 from airflow_iceberg_provider.jobs import identity
 from airflow_iceberg_provider.jobs.config import Work
 from airflow_iceberg_provider.jobs.runner import JobRunner
@@ -104,6 +105,7 @@ class _Create:
     def run(self) -> Result:
         if self.exports_query:
             self.jobs.notes[EXPORTS] = digest(asdict(self.given), self.if_exists)
+        self.jobs.look_ahead(self.step)
         self.existing = self.kind.find(self.jobs.cloud)
         if not self.existing:
             self.kind.make_namespace(self.jobs.cloud)
@@ -119,9 +121,10 @@ class _Create:
             return self._evolve(table) if self.if_exists == "evolve" else self._verify(table)
 
         # Check that the prefix is this table's alone. Then set the policy tags, and add the rows that waited for them.
+        made = in_background(lambda: self.kind.get(self.jobs.cloud), f"read {self.id}")
         if self.given.storage_uri and _NEW_PREFIX in job.labels:
             self._require_sole_owner(job, self.given.storage_uri)
-        table = set_policy_tags(self.bigquery, self.bigquery.get_table(self.id), self.given.columns)
+        table = set_policy_tags(self.bigquery, made.result(), self.given.columns)
         table = self._start_afresh(table)
         changes = described_changes(job) if job.ddl_operation == "REPLACE" else ()
         verb = "Replaced" if job.ddl_operation == "REPLACE" else "Created"
@@ -144,6 +147,7 @@ class _Create:
             schema_changes=changes,
             job=job,
             schema=table.schema,
+            as_read=table,
             inputs=tuple(source for source in job.referenced if source != self.id),
         )
 
@@ -196,6 +200,7 @@ class _Create:
             if self.existing:
                 return self._plan_for_existing(self.existing)
             raise
+        self.jobs.look_ahead(f"{self.step_prefix}undo", self.location)
         log.info("%s does not exist and %s is free, so the table is created.", self.id, self.given.storage_uri)
         return self.given.work(ddl, {_NEW_PREFIX: "true"})
 
@@ -282,7 +287,7 @@ class _Create:
         self._refuse(differences, "Alter the table, set if_exists to 'evolve', or change the arguments.")
         checked = f"{'columns, ' if self.verifies_columns else ''}storage_uri, partitioning and clustering"
         log.info("%s exists, and its %s match the task's, so it is left as it is.", self.id, checked)
-        return Result(table=table.id, schema=table.schema)
+        return Result(table=table.id, schema=table.schema, as_read=table)
 
     def _evolve(self, table: Table) -> Result:
         self.spec.check()

@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from airflow_iceberg_provider.cloud.parallel import in_parallel, with_progress
+from airflow_iceberg_provider.cloud.parallel import in_background, in_parallel, with_progress
 from airflow_iceberg_provider.jobs.config import Work
 from airflow_iceberg_provider.jobs.runner import JobRunner, StillRunning
 from airflow_iceberg_provider.managed.kinds import kind_of
@@ -60,9 +60,11 @@ def export_table(
         return replace(current, schema=table.schema)
     storage, folder = jobs.cloud.storage, table.storage_uri
     seen: dict[int, StoredObject] = {}
+    # The hint is read while the runner looks for an earlier try's job.
+    hint = in_background(lambda: _hinted_version(storage, folder), f"read the hint of {table.id}")
 
     def plan() -> Work | None:
-        seen.update(recent_exports(storage, folder))
+        seen.update(_recent_exports(storage, folder, hint.result()))
         previous = max(seen, default=0)
         if last_write == 0 and not previous:
             return None
@@ -191,9 +193,8 @@ def with_own_export(storage: Storage, table: Table, statement: Job, result: Resu
 
 
 def recent_exports(storage: Storage, folder: GcsUri) -> dict[int, StoredObject]:
-    """The newest export, by version, and perhaps a few before it. The hint can lag, so it only narrows the listing."""
-    hint = re.search(rb"\d{10}", storage.read(folder / "metadata/version-hint.text") or b"")
-    return (hint and _exports_from(storage, folder, int(hint[0]))) or _exports_from(storage, folder, 0)
+    """The newest export, by version, and perhaps a few before it."""
+    return _recent_exports(storage, folder, _hinted_version(storage, folder))
 
 
 def is_current(table: Table, export: StoredObject) -> bool:
@@ -246,6 +247,16 @@ def is_intact(storage: Storage, export: StoredObject) -> bool:
         log.warning("The export %s is damaged, or its manifest list is gone.", export.uri)
         return False
     return True
+
+
+def _hinted_version(storage: Storage, folder: GcsUri) -> int:
+    hint = re.search(rb"\d{10}", storage.read(folder / "metadata/version-hint.text") or b"")
+    return int(hint[0]) if hint else 0
+
+
+def _recent_exports(storage: Storage, folder: GcsUri, hint: int) -> dict[int, StoredObject]:
+    """The hint can lag, so it only narrows the listing."""
+    return (hint and _exports_from(storage, folder, hint)) or _exports_from(storage, folder, 0)
 
 
 def _exports_from(storage: Storage, folder: GcsUri, version: int) -> dict[int, StoredObject]:

@@ -110,10 +110,9 @@ def concurrent_owner(cloud: Cloud, folder: GcsUri, table: TableId, began: float,
     """Describe a table that took the same, an inner or an outer prefix while ``table`` was being created."""
 
     def same() -> str | None:
-        stub = read_stub(cloud.storage, folder)
+        owner = stub_owner(cloud.storage.read(_stub_uri(folder), end=_MAX_STUB_BYTES) or b"")
         # The stub of a table that is made from a query may name a temporary table, which the job filled first.
-        owner = stub.owner if stub and not is_temporary(stub.owner) else None
-        return f"it belongs to {owner}" if owner and not _may_be(owner, table) else None
+        return f"it belongs to {owner}" if owner and not (is_temporary(owner) or _may_be(owner, table)) else None
 
     def inner() -> str | None:
         listed = cloud.storage.objects(folder, glob=f"**/metadata/{STUB}")

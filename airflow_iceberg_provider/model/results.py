@@ -13,6 +13,7 @@ from airflow_iceberg_provider.model.errors import IcebergError, InvalidArgument,
 from airflow_iceberg_provider.model.ids import TableId
 from airflow_iceberg_provider.model.jobs import Job
 from airflow_iceberg_provider.model.schema import Schema
+from airflow_iceberg_provider.model.tables import Table
 
 log = logging.getLogger(__name__)
 
@@ -69,6 +70,8 @@ class Result:
     inputs: tuple[TableId | str, ...] = field(default=(), compare=False)
     # Set by a task that had nothing to write: when the table was last written, or 0 if no export can be owed.
     last_write: float | None = field(default=None, compare=False)
+    # Set by a create that has just read the table, so that a load after it need not.
+    as_read: Table | None = field(default=None, compare=False)
     # Further tables that the same task changed.
     others: tuple[Result, ...] = field(default=(), compare=False)
 

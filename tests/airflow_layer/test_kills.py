@@ -39,7 +39,7 @@ def kill_cancels(sandbox, run_task):
             tasks[0].on_kill()
             store(tasks[0].dag_id, before)
 
-        sandbox.inject("jobs.get", match=lambda _: sandbox.jobs(), call=kill)
+        sandbox.inject("jobs.getQueryResults", status=503, call=kill)
         remember = {"pre_execute": lambda context: tasks.append(context["ti"].task)}
         task = run_task(BigQueryIcebergDMLOperator, check=False, sql="INSERT lake.t VALUES (1)", **remember)
         assert "stopped" in task.errors[0]
@@ -84,7 +84,7 @@ def test_a_job_is_cancelled_and_the_log_says_why_when_the_state_cannot_be_read(k
 def test_a_signal_after_the_task_has_failed_leaves_its_job_to_the_retry(sandbox, run_task):
     sandbox.query("CREATE TABLE lake.t (a INT64) WITH CONNECTION us.lake OPTIONS(storage_uri='gs://lake/t')")
     sandbox.job_seconds = 60
-    sandbox.inject("jobs.get", 403, "accessDenied", times=None, match=lambda _: sandbox.jobs())
+    sandbox.inject("jobs.get*", 403, "accessDenied", times=None, match=lambda _: sandbox.jobs())
     tasks = []
     remember = {"pre_execute": lambda context: tasks.append(context["ti"].task)}
     task = run_task(BigQueryIcebergDMLOperator, check=False, sql="INSERT lake.t VALUES (1)", **remember)

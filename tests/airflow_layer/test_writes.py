@@ -199,7 +199,7 @@ def test_an_execution_timeout_cancels_the_job(sandbox, run_task, rows):
     sandbox.job_seconds = 60
     # Airflow's timeout is an alarm. This rings it at the first poll, however slow the machine.
     main = threading.main_thread().ident
-    sandbox.inject("jobs.get", skip=1, call=lambda: signal.pthread_kill(main, signal.SIGALRM))
+    sandbox.inject("jobs.getQueryResults", call=lambda: signal.pthread_kill(main, signal.SIGALRM))
     # On Airflow 2, dag.test() lets the timeout escape.
     with suppress(AirflowTaskTimeout):
         assert run_task(DML, check=False, sql=INSERT, execution_timeout=timedelta(hours=1)).state == "failed"

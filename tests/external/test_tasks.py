@@ -100,7 +100,7 @@ def test_a_killed_refresh_cancels_its_job(sandbox, writer, run_task):
     sandbox.job_seconds = 600
 
     def kill_at_the_next_poll(context):
-        sandbox.inject("jobs.get", skip=1, call=context["task"].on_kill)
+        sandbox.inject("jobs.getQueryResults", call=context["task"].on_kill)
 
     options = {"biglake_connection_id": "DEFAULT", "pre_execute": kill_at_the_next_poll}
     assert run_task(BigQueryIcebergRefreshTableOperator, check=False, **options, **EVENTS).state == "failed"

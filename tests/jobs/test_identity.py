@@ -59,6 +59,10 @@ class Task:
             raise self.world.random.choice([Unavailable, AlreadyExists])("The reply was lost.")
         return job
 
+    def is_running_after(self, ref, seconds):
+        self.world.pause()
+        return not (self.world.jobs[ref].done or self.world.chance(0.3))
+
     def cancel_job(self, ref):
         self.world.pause()
         assert ref in self.jobs, "another deployment's job was cancelled"

@@ -82,6 +82,43 @@ def test_an_unreadable_slot_is_never_taken_for_an_empty_one(sandbox, jobs, rows)
     assert rows() == 0
 
 
+def test_a_query_is_awaited_in_one_request_and_not_polled(sandbox, jobs, rows):
+    sandbox.job_seconds, pauses = 0.3, []
+    sandbox.requests.clear()
+    job = jobs(sleep=pauses.append).run("write", "US", lambda: Work.query(INSERT))
+    operations = [request.operation for request in sandbox.requests]
+    assert operations == ["jobs.get", "jobs.insert", "jobs.getQueryResults", "jobs.get"]
+    assert (job.rows, pauses) == ((1, 0, 0), [])
+
+
+@pytest.mark.parametrize("fault", [{"status": 403}, {"status": 404}, {"status": 503}, {"drop": True}])
+def test_a_query_that_cannot_be_awaited_is_polled(sandbox, jobs, rows, fault):
+    sandbox.job_seconds = 0.1
+    refusal = sandbox.inject("jobs.getQueryResults", times=None, **fault)
+    assert insert(jobs()).rows_inserted == 1
+    assert refusal.hits == 1
+
+
+def test_awaiting_a_query_does_not_put_off_the_deferral(sandbox, jobs, rows):
+    sandbox.bigquery.hold_jobs(1)
+    sandbox.requests.clear()
+    with pytest.raises(StillRunning):
+        insert(jobs(defer_after=0.3))
+    waits = [int(r.query["timeoutMs"]) for r in sandbox.requests if r.operation == "jobs.getQueryResults"]
+    assert 0 < max(waits) <= 300
+
+
+def test_a_job_that_is_submitted_after_a_look_ahead_is_still_found(jobs, rows):
+    zombie = jobs()
+    retried = jobs(retry_of=zombie)
+    retried.look_ahead("write", "US")
+    for search in retried._looked_ahead.values():
+        assert search.result() is None
+    job_id = insert(zombie).job_id
+    assert insert(retried).job_id == job_id
+    assert rows() == 1
+
+
 def test_a_retry_adopts_even_after_the_sql_was_edited_and_a_clear_runs_again(jobs, rows, caplog):
     first = jobs()
     job_id = insert(first).job_id
@@ -369,7 +406,7 @@ def test_only_a_lost_lock_has_the_higher_limit(lock, failures, move):
 def test_the_log_says_once_that_it_waits_and_then_what_the_job_wrote(sandbox, jobs, rows, caplog):
     caplog.set_level("INFO")
     sandbox.job_seconds = 600
-    runner = jobs(sleep=lambda _: None)
+    runner = jobs(options=JobOptions(poll_interval=0.01))
     sandbox.inject("jobs.get", skip=6, call=lambda: runner.stop(cancel=True))
     with pytest.raises(IcebergError):
         insert(runner)

@@ -217,13 +217,13 @@ def test_another_engines_table_must_opt_in(sandbox, catalog, jobs, name):
 def test_a_write_that_another_engine_overtakes_runs_again_and_once_only(sandbox, catalog, jobs, name):
     create(jobs(), schema_fields=COLUMNS[:1])
 
-    def commit_first(seconds):
-        if not ids(catalog):
-            catalog.load_table("shop.t").append(pa.table({"id": [2]}))
-            sandbox.bigquery.finish_jobs()
+    def commit_first():
+        catalog.load_table("shop.t").append(pa.table({"id": [2]}))
+        sandbox.bigquery.finish_jobs()
 
     sandbox.bigquery.hold_jobs(1)
-    runner = jobs(sleep=commit_first)
+    sandbox.inject("jobs.getQueryResults", None, call=commit_first)
+    runner = jobs(sleep=lambda _: None)
     WRITES[name](runner)
     assert [job.failed for job in runner.own_jobs("write")] == [True, False]
     assert WRITES[name](jobs(retry_of=runner)).rows_inserted == 1

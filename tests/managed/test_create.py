@@ -391,10 +391,10 @@ def test_columns_can_come_from_parquet_files(sandbox, create):
 
 def test_a_stub_that_names_the_project_by_number_is_no_rival(sandbox, create, table):
     stub = json.dumps({"properties": {"bigquery-table-id": "123456789012.lake.orders"}})
-    sandbox.inject(
-        "jobs.get", match="_undo_", call=lambda: sandbox.put("gs://lake/orders/metadata/v0.metadata.json", stub)
-    )
+    uri = "gs://lake/orders/metadata/v0.metadata.json"
+    rewritten = sandbox.inject("objects.get", match="v0.metadata.json", call=lambda: sandbox.put(uri, stub))
     assert create().changed
+    assert rewritten.hits == 1
     assert table()
 
 

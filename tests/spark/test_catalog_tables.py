@@ -67,9 +67,8 @@ def test_spark_and_the_operators_take_turns_and_race(spark, sandbox, run_task):
         spark.sql(f"INSERT INTO {in_spark} VALUES (4, 4, 'spark')")
         sandbox.bigquery.finish_jobs()
 
-    # The task's first look at a job finds none, and its second is a poll of the running UPDATE.
     sandbox.bigquery.hold_jobs(1)
-    sandbox.inject("jobs.get", skip=1, call=spark_commits_first)
+    sandbox.inject("jobs.getQueryResults", call=spark_commits_first)
     update = run_task(BigQueryIcebergDMLOperator, table=name, sql=f"UPDATE {name} SET price = price * 2 WHERE TRUE")
 
     assert (update.tries, update.value["job_id"][-8:], update.value["rows_updated"]) == (1, "_write_1", 3)
