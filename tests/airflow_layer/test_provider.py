@@ -1,3 +1,5 @@
+import tomllib
+
 """What Airflow itself sees: the provider, its imports, links and lineage."""
 
 import json
@@ -157,3 +159,10 @@ def test_the_openlineage_provider_writes_inputs_outputs_schema_counts_and_snapsh
     assert summary("query") == (source, table, 1, None)
     assert sorted(summary("join")[0]) == [*source, table]
     assert summary("refresh") == ([("gs://lake", "t")], ("bigquery", "local.lake.x"), None, snapshot)
+
+
+def test_a_wheel_holds_every_package():
+    root = Path(__file__).parents[2]
+    listed = tomllib.loads((root / "pyproject.toml").read_text())["tool"]["setuptools"]["packages"]
+    found = {".".join(file.parent.relative_to(root).parts) for file in root.glob("airflow_iceberg_provider/**/*.py")}
+    assert set(listed) == found | {"airflow_iceberg_provider.example_dags"}
