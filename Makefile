@@ -1,4 +1,4 @@
-# Choose Airflow with AIRFLOW=2.11, 3.2 or 3.3. Each version gets an environment of its own.
+# Choose Airflow with AIRFLOW=2.11, 3.2, 3.3 or 3.4. Each version gets an environment of its own.
 AIRFLOW ?= 3.3
 PYTHON ?= python3
 VENV := $(if $(filter 3.3,$(AIRFLOW)),.venv,.venv-$(AIRFLOW))
