@@ -115,7 +115,7 @@ def alter_table(
     except JobFailed as failure:
         if _CANNOT_WIDEN_REQUIRED not in str(failure):
             raise
-        raise Refused(
+        raise JobFailed(
             f"{failure} BigQuery does not widen a REQUIRED column. Make it NULLABLE as well, with relax_columns or in "
             "schema_fields, or add a new column."
         ) from None

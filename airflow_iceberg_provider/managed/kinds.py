@@ -135,13 +135,14 @@ class CatalogKind(ManagedKind):
         if isinstance(table, CatalogTable) and not table.takes_dml:
             raise Refused(
                 f"{self.id} has not opted in to BigQuery's writes, so it was left as it is. Set its Iceberg property "
-                f"{DML_PROPERTY} to true. In Spark: {self.opt_in_sql}"
+                f"{DML_PROPERTY} to true. In Spark: ALTER TABLE `{self.id.namespace}`.`{self.id.table}` "
+                f"SET TBLPROPERTIES ('{DML_PROPERTY}' = 'true')"
             )
         return table
 
     def check_sql(self, cloud: Cloud, sql: str) -> None:
-        # SQL that names the property may be setting it.
-        if DML_PROPERTY not in sql and (table := self.find(cloud)):
+        # SQL that names one of these properties may be opting the table in. BigQuery's DDL spells them differently.
+        if "gcp.biglake." not in sql and (table := self.find(cloud)):
             self.writable(table)
 
     def make_namespace(self, cloud: Cloud) -> None:
@@ -161,10 +162,6 @@ class CatalogKind(ManagedKind):
         uri, metadata = self.catalog(cloud).current(self.id.name_in_catalog)
         log.info("%s is %s, so other engines see it without an export. It is at %s.", self.id, CATALOG, uri)
         return Result(self.id, metadata_uri=uri, snapshot_id=metadata.snapshot_id, confirmed=True)
-
-    @property
-    def opt_in_sql(self) -> str:
-        return f"ALTER TABLE `{self.id.namespace}`.`{self.id.table}` SET TBLPROPERTIES ('{DML_PROPERTY}' = 'true')"
 
     def catalog(self, cloud: Cloud) -> Catalog:
         from airflow_iceberg_provider.catalogs.client import Catalog

@@ -15,7 +15,7 @@ from airflow_iceberg_provider.managed.drop import drop_table
 from airflow_iceberg_provider.managed.kinds import DML_PROPERTY, kind_of
 from airflow_iceberg_provider.managed.restore import restore_table
 from airflow_iceberg_provider.managed.table_spec import TableSpec
-from airflow_iceberg_provider.model.errors import InvalidArgument, NotFound, Refused
+from airflow_iceberg_provider.model.errors import InvalidArgument, JobFailed, NotFound, Refused
 from airflow_iceberg_provider.model.ids import TableId
 from airflow_iceberg_provider.model.uris import GcsUri
 from airflow_iceberg_provider.operators import (
@@ -211,6 +211,14 @@ def test_another_engines_table_must_opt_in(sandbox, catalog, jobs, name):
 
     table.transaction().set_properties({DML_PROPERTY: "true"}).commit_transaction()
     assert work(jobs()).changed
+
+
+def test_the_statement_that_opts_a_table_in_is_left_to_bigquery(sandbox, catalog, jobs):
+    catalog.create_table("shop.t", pa.schema({"id": pa.int64()}))
+    sandbox.fail_jobs("accessDenied", "BigQuery got the statement")
+    sql = f"ALTER TABLE `{T}` SET OPTIONS (`properties.gcp.biglake.table-management` = 'enabled')"
+    with pytest.raises(JobFailed, match="BigQuery got the statement"):
+        run_sql(jobs(), sql, None, ID)
 
 
 @pytest.mark.parametrize("name", WRITES)
