@@ -1,5 +1,3 @@
-import tomllib
-
 """What Airflow itself sees: the provider, its imports, links and lineage."""
 
 import json
@@ -8,6 +6,7 @@ import subprocess
 import sys
 import tempfile
 import textwrap
+import tomllib
 from pathlib import Path
 
 from airflow_iceberg_provider import compat, operators
