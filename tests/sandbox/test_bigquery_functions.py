@@ -15,6 +15,7 @@ NUMBERS = {
     "NUMERIC '99999999999999999999' * 1.5": 'NUMERIC "149999999999999999998.5"',
     "BIGNUMERIC '0.00000000000000000000001' + 1": 'BIGNUMERIC "1.00000000000000000000001"',
     "(CBRT(-27), CBRT(NUMERIC '8'), PARSE_NUMERIC('1,200.5-'))": '(-3.0, NUMERIC "2", NUMERIC "-1200.5")',
+    "[CAST('0x1.8p1' AS FLOAT64), SAFE_CAST('-0XA' AS FLOAT64), SAFE_CAST('0x' AS FLOAT64)]": "[3.0, -10.0, NULL]",
     "0.1 + 0.2": "0.30000000000000004",
     "[SAFE_ADD(9223372036854775807, 1), SAFE_MULTIPLY(-4, 2), SAFE_NEGATE(3)]": "[NULL, -8, -3]",
     "(ROUND(-2.5), ROUND(1250, -2), TRUNC(-1.99, 1), CEIL(2), SIGN(-0.5))": "(-3.0, 1300.0, -1.9, 2.0, -1.0)",
@@ -139,6 +140,20 @@ def test_a_family_of_functions_gives_bigquerys_values_and_types(sandbox, family)
             return error.message
 
     assert {sql: found for sql, wanted in globals()[family].items() if (found := printed(sql)) != wanted} == {}
+
+
+def test_a_json_path_takes_a_number_as_a_key_or_an_index_but_a_subscript_does_not(sandbox):
+    values = ["""JSON_VALUE('{"0":1}', '$[0]')""", "JSON_VALUE(JSON '[7]', '$.0')", """JSON '{"0":1}'[0]"""]
+    (row,) = sandbox.query(f"""SELECT {", ".join(values)}, INT64(JSON '{{"a":[5]}}'.a[0])""")
+
+    assert list(row.values()) == ["1", "7", None, 5]
+
+
+def test_unpivot_takes_numbers_and_strings_as_labels(sandbox):
+    for label in (1, "select"):
+        rows = sandbox.query(f"SELECT * FROM (SELECT 5 AS a) UNPIVOT (v FOR k IN (a AS {label!r}))")
+
+        assert rows == [{"v": 5, "k": label}]
 
 
 def test_a_view_may_be_recursive_although_a_subquery_may_not(sandbox):

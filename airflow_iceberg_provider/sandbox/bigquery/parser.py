@@ -61,10 +61,12 @@ def parse(tokens: Tokens, parameters: dict[str, str], before: str = "") -> exp.E
         raise invalid_query(f"Syntax error: {error}") from None
     assert statement
     _mark_keywords(statement)
+    _tighten_json_literals(statement)
     _unnest_outer_arrays(statement)
     _check_recursion(statement)
     for alias in statement.find_all(exp.Alias):
-        if not alias.args["alias"].quoted and is_reserved(alias.alias):
+        # An alias in UNPIVOT may be a literal.
+        if alias.args["alias"].args.get("quoted") is False and is_reserved(alias.alias):
             raise invalid_query(f"Syntax error: Unexpected keyword {alias.alias.upper()}")
     return statement
 
@@ -105,6 +107,17 @@ def _mark_keywords(statement: exp.Expr) -> None:
         for keyword in found:
             if isinstance(keyword, exp.Column | exp.Anonymous):
                 keyword.replace(exp.var(keyword.sql().upper()))
+
+
+def _tighten_json_literals(statement: exp.Expr) -> None:
+    """sqlglot takes the `.a` of `JSON '{}'.a` for a field of the string."""
+    for literal in list(statement.find_all(exp.ParseJSON)):
+        text = path = literal.this
+        while isinstance(text, exp.Dot | exp.Bracket):
+            text = text.this
+        if text is not path:
+            text.replace(exp.ParseJSON(**literal.args | {"this": text.copy()}))
+            literal.replace(path)
 
 
 def _unnest_outer_arrays(statement: exp.Expr) -> None:

@@ -17,6 +17,7 @@ from airflow_iceberg_provider.sandbox.bigquery.signatures import Body
 from airflow_iceberg_provider.sandbox.bigquery.types import DECIMALS
 
 _NUMBER = r"[+-]?([0-9]+\.?[0-9]*|\.[0-9]+)(e[+-]?[0-9]+)?"
+_HEX_NUMBER = r"[+-]?0x([0-9a-f]+\.?[0-9a-f]*|\.[0-9a-f]+)(p[+-]?[0-9]+)?"
 _DUCKDB_CAST = "CAST({0} AS {type})"
 _MOMENTS = ("DATE", "DATETIME", "TIMESTAMP")
 
@@ -32,6 +33,11 @@ def spell_decimal(number: Decimal) -> str:
 
 
 def read_float(text: str) -> float:
+    if re.fullmatch(_HEX_NUMBER, text.strip(), re.IGNORECASE):
+        try:
+            return float.fromhex(text)
+        except OverflowError:
+            return float("-inf" if text.strip().startswith("-") else "inf")
     return float(_matching(f"{_NUMBER}|[+-]?(inf|infinity|nan)", text, "Bad double value"))
 
 

@@ -8,7 +8,7 @@ import math
 import re
 from collections.abc import Callable, Iterator
 from decimal import Decimal
-from functools import cache, partial
+from functools import cache, partial, reduce
 from itertools import count
 from typing import Any
 
@@ -132,6 +132,12 @@ def _at(value: Any, path: _Path) -> Any:
     return value
 
 
+def _extracted(value: Any, step: str | int) -> Any:
+    """The functions that extract take `$[0]` for the key "0" as well, and `$.0` for the first element."""
+    is_index = isinstance(value, list) and re.fullmatch("[0-9]+", str(step))
+    return _at(value, [int(step) if is_index else str(step)])
+
+
 def _scalar(value: Any, _: bool) -> str | None:
     if value is None or isinstance(value, (dict, list)):
         return None
@@ -154,7 +160,7 @@ def _scalars(value: Any, of_string: bool) -> list[str | None] | None:
 def _extract(convert: Callable[[Any, bool], Any], of_string: bool, text: str, path: str = "$") -> Any:
     steps = _path(path)
     try:
-        found = _at(_load(text, as_written=True), steps)
+        found = reduce(_extracted, steps, _load(text, as_written=True))
     except ValueError:
         found = _at_in_malformed(text.strip(), steps)
     return None if found is _MISSING else convert(found, of_string)
