@@ -46,9 +46,37 @@ settings.register_profile(
 settings.load_profile("suite")
 
 
+def other_readings():
+    """The other setting of each switch for what Google does not document, and of a default that a project can set."""
+    # pyiceberg reads the environment when it is imported, so this waits until that is isolated.
+    from airflow_iceberg_provider.sandbox.bigquery.settings import Settings
+
+    others = {name: not value for name, value in vars(Settings()).items() if isinstance(value, bool)}
+    del others["ignore_cancels"]
+    return others | {"default_column_name_map": "V1"}
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--turn",
+        action="append",
+        default=[],
+        choices=["all", *other_readings()],
+        metavar="SWITCH",
+        help="Give this switch of the sandbox its other setting. `all` turns each one that is not a refusal.",
+    )
+
+
+def turn(sandbox, *switches):
+    for name, other in other_readings().items():
+        if name in switches or ("all" in switches and not name.startswith("takes_")):
+            setattr(sandbox.bigquery, name, other)
+
+
 @pytest.fixture
-def sandbox(iceberg_sandbox):
+def sandbox(request, iceberg_sandbox):
     """Also fails the test if a request left in the log disagrees with Google's discovery documents."""
+    turn(iceberg_sandbox, *request.config.getoption("turn"))
     yield iceberg_sandbox
     for entry in list(iceberg_sandbox.requests):
         # A test that sends a bad request on purpose gets a 400 for it.
@@ -58,12 +86,9 @@ def sandbox(iceberg_sandbox):
 
 @pytest.fixture(params=["likely", "other"])
 def each_reading(request, sandbox):
-    """Runs a test twice: as the sandbox comes, and with every switch for what Google does not document turned over."""
+    """Runs a test twice: as the sandbox comes, and as under `--turn all`."""
     if request.param == "other":
-        switches = {name: value for name, value in vars(sandbox.bigquery).items() if isinstance(value, bool)}
-        for name in switches.keys() - {"ignore_cancels"}:
-            setattr(sandbox.bigquery, name, not switches[name])
-        sandbox.bigquery.default_column_name_map = "V1"
+        turn(sandbox, "all")
 
 
 @pytest.fixture(scope="session")

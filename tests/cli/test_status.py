@@ -28,7 +28,8 @@ def visits(sandbox):
 @pytest.fixture
 def orders(sandbox):
     options = "file_format='PARQUET', table_format='ICEBERG', storage_uri='gs://lake/orders'"
-    sandbox.query(f"CREATE TABLE lake.orders WITH CONNECTION `us.lake` OPTIONS({options}) AS SELECT 1 AS id")
+    sandbox.query(f"CREATE TABLE lake.orders (id INT64) WITH CONNECTION `us.lake` OPTIONS({options})")
+    sandbox.query("INSERT lake.orders VALUES (1)")
 
 
 def states(result):

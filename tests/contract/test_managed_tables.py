@@ -36,7 +36,7 @@ def test_create_writes_a_stub_that_names_the_table_and_drop_leaves_it(site):
     assert site.blob(STUB).exists()
 
 
-@pytest.mark.unproven
+@pytest.mark.unproven("respell_locations")
 def test_a_table_reads_back_as_it_was_defined(site):
     line = [{"name": "n", "type": "NUMERIC(10,2)", "mode": "REQUIRED", "description": "It's"}]
     fields = [
@@ -54,6 +54,7 @@ def test_a_table_reads_back_as_it_was_defined(site):
     )
     assert create_table(site.jobs(), spec).schema == parse_schema(fields)
     assert not create_table(site.jobs(), spec).changed
+    site.report(respell_locations=live(site).resource["biglakeConfiguration"]["connectionId"].startswith("projects/"))
 
 
 @pytest.mark.unproven

@@ -10,6 +10,7 @@ from google.api_core.exceptions import BadRequest
 
 from airflow_iceberg_provider.catalogs.fileio import open_table
 from airflow_iceberg_provider.managed.drop import drop_table
+from airflow_iceberg_provider.model.errors import ServiceError
 from airflow_iceberg_provider.model.ids import TableId
 from tests.contract.test_external_tables import export, table
 
@@ -19,7 +20,7 @@ ID = {"id": 1, "name": "id", "type": "long", "required": False}
 def succeeds(action, *arguments):
     try:
         action(*arguments)
-    except BadRequest:
+    except (BadRequest, ServiceError):
         return False
     return True
 
@@ -67,6 +68,20 @@ def test_a_purged_folder_takes_a_new_table(site):
     assert site.rows("SELECT id FROM ~.t") == [(2,)]
 
 
+@pytest.mark.unproven("export_keeps_uuid", "replace_deletes_exports")
+def test_exports_may_share_a_uuid_and_a_replace_may_delete_them(site):
+    site.managed()
+    blobs = []
+    for number in (1, 2):
+        site.run(f"INSERT ~.t VALUES ({number}, 'x')")
+        blobs.append(site.blob(export(site).removeprefix(f"{site.folder}/")))
+    first, second = (json.loads(blob.download_as_bytes())["table-uuid"] for blob in blobs)
+    site.pause_for_quota()
+    site.managed("", verb="CREATE OR REPLACE TABLE", query="AS SELECT 3 AS id")
+    site.report(export_keeps_uuid=first == second, replace_deletes_exports=not blobs[1].exists())
+    assert open_table(site.cloud, export(site)).scan().to_arrow().to_pylist() == [{"id": 3}]
+
+
 @pytest.mark.unproven("several_alter_columns")
 def test_a_statement_with_two_alter_column_actions_does_both_or_neither(site):
     site.managed("(a INT64 NOT NULL, b INT64 NOT NULL)")
@@ -109,13 +124,15 @@ def test_detection_may_keep_required_and_doc(site):
     site.report(detect_required_and_doc=column.mode == "REQUIRED", description_is_detected=bool(column.description))
 
 
-@pytest.mark.unproven
+@pytest.mark.unproven("detect_wide_decimal_as_numeric", "detect_list_levels")
 def test_detection_takes_the_widest_decimal_and_a_list_of_lists(site):
     inner = {"type": "list", "element-id": 4, "element": "long", "element-required": False}
     fields = [ID | {"type": "decimal(38, 0)"}, ID | {"id": 2, "name": "grid", "type": inner | {"element-id": 3}}]
     fields[1]["type"]["element"] = inner
     number, grid = external(site, metadata(site, fields)).schema
-    site.report(decimal_38_0=number.type, list_of_lists=grid.type_sql.replace("`", ""))
+    shape = grid.type_sql.replace("`", "")
+    site.report(detect_wide_decimal_as_numeric=number.type == "NUMERIC", list_of_lists=shape)
+    site.report(detect_list_levels=shape != "ARRAY<STRUCT<element ARRAY<INT64>>>")
     assert (number.type in ("NUMERIC", "BIGNUMERIC"), grid.mode) == (True, "REPEATED")
 
 
@@ -126,6 +143,16 @@ def test_a_patch_may_detect_the_columns_again(site):
     second = site.cloud.bigquery.patch_table(first, moved, autodetect_schema=True)
     site.report(autodetect_without_null_schema=len(second.schema) == 2)
     assert [column.name for column in second.schema] in (["id"], ["id", "added"])
+
+
+@pytest.mark.unproven("patch_reads_metadata")
+def test_a_patch_may_refuse_a_metadata_file_that_is_missing(site):
+    first = external(site, metadata(site, [ID]))
+    (old,), new = first.resource["externalDataConfiguration"]["sourceUris"], f"{site.folder}/absent.metadata.json"
+    moved = {"externalDataConfiguration": first.resource["externalDataConfiguration"] | {"sourceUris": [new]}}
+    taken = succeeds(site.cloud.bigquery.patch_table, first, moved)
+    site.report(patch_reads_metadata=not taken)
+    assert table(site).resource["externalDataConfiguration"]["sourceUris"] == [new if taken else old]
 
 
 @pytest.mark.unproven

@@ -172,12 +172,16 @@ def test_a_file_that_vanishes_between_listing_and_reading_is_passed_over(sandbox
     assert refresh()["metadata_uri"] == committed
 
 
+@pytest.mark.usefixtures("each_reading")
 def test_a_file_that_vanishes_before_the_patch_is_passed_over(sandbox, writer, refresh):
     table = writer()
     committed = table.commit()
     refresh()
     loser = table.write()
     sandbox.inject("tables.patch", call=lambda: sandbox.delete(loser))
+    if not sandbox.bigquery.patch_reads_metadata:
+        # The patch then succeeds, as if the file had gone just after it.
+        assert refresh()["metadata_uri"] == loser
     assert refresh()["metadata_uri"] == committed
 
 

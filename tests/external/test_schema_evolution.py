@@ -50,6 +50,7 @@ def test_changes_are_reported_and_breaking_ones_can_stop_the_refresh(
 @pytest.mark.parametrize("detects_required", [False, True])
 def test_every_type_maps_as_bigquery_detects_it(sandbox, writer, refresh, poll, detects_required):
     sandbox.bigquery.detect_required_and_doc = detects_required
+    sandbox.bigquery.detect_wide_decimal_as_numeric = sandbox.bigquery.detect_list_levels = False
     kinds = [
         *("boolean", "int", "long", "float", "double", "date", "time"),
         *("timestamp", "timestamptz", "string", "uuid", "fixed[4]", "binary"),

@@ -12,7 +12,7 @@ import pytest
 from airflow_iceberg_provider.load.casts import Converter
 from airflow_iceberg_provider.load.parquet_schema import Field
 from airflow_iceberg_provider.load.schema_mapping import Match
-from airflow_iceberg_provider.model.errors import Refused
+from airflow_iceberg_provider.model.errors import JobFailed, Refused
 from airflow_iceberg_provider.model.schema import Column
 
 LOCAL = datetime(1969, 1, 2, 3, 4, 5, 6)
@@ -140,15 +140,28 @@ def parquet(table, **options):
     return sink.getvalue()
 
 
+@pytest.mark.usefixtures("each_reading")
 def test_values_arrive_exactly_and_nulls_stay_null(either):
-    either.create("id INT64, " + ", ".join(f"c{n} {case[2]}" for n, case in enumerate(EXACT)))
-    columns = {f"c{n}": pa.array([value, None], kind) for n, (value, kind, *_) in enumerate(EXACT)}
+    counts = either.sandbox.bigquery.nanoseconds_as_integers
+    cases = [case for case in EXACT if counts or case[1:3] != (NS, "INT64")]
+    either.create("id INT64, " + ", ".join(f"c{n} {case[2]}" for n, case in enumerate(cases)))
+    columns = {f"c{n}": pa.array([value, None], kind) for n, (value, kind, *_) in enumerate(cases)}
     either.put(pa.table({**columns, "id": [1, 2]}))
     either.load()
     assert either.rows() == [
-        (1, *(case[3] for case in EXACT)),
-        (2, *([] if case[2].startswith("ARRAY") else None for case in EXACT)),
+        (1, *(case[3] for case in cases)),
+        (2, *([] if case[2].startswith("ARRAY") else None for case in cases)),
     ]
+
+
+def test_if_nanoseconds_arrive_as_times_the_footer_is_checked_and_their_count_is_not_made_up(lake):
+    lake.sandbox.bigquery.nanoseconds_as_integers = False
+    lake.create("seen TIMESTAMP, count INT64")
+    with pytest.raises(Refused, match="holds nanoseconds"):
+        lake.write(pa.table({"seen": pa.array([1001], NS)}))
+    with pytest.raises(JobFailed, match="Bad int64 value"):
+        lake.write(pa.table({"count": pa.array([1000], NS)}))
+    assert lake.rows() == []
 
 
 def test_every_column_that_cannot_fit_is_named_before_any_job(either):
@@ -161,6 +174,8 @@ def test_every_column_that_cannot_fit_is_named_before_any_job(either):
 
 
 def test_a_value_that_would_change_fails_the_load(either, sandbox):
+    # A query can check only the digits that BigQuery shows it.
+    sandbox.bigquery.nanoseconds_as_integers = True
     for value, kind, declared in LOSSY:
         sandbox.query("DROP TABLE IF EXISTS lake.t")
         either.create(f"v {declared}")

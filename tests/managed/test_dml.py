@@ -109,7 +109,7 @@ def test_every_managed_table_that_a_script_changed_is_exported(sandbox, dml, cre
     sandbox.query("CREATE TABLE lake.plain (id INT64)")
     script = """
         INSERT INTO lake.plain VALUES (1);
-        INSERT INTO lake.log SELECT * FROM lake.untouched;
+        INSERT INTO lake.log SELECT * FROM lake.untouched UNION ALL SELECT 1, 'new';
         ALTER TABLE lake.orders ADD COLUMN note STRING;
     """
     runner = jobs()
@@ -150,11 +150,16 @@ def copy(sandbox, dml, create):
     """Runs SQL as an exporting task does, and gives how many rows `lake.log` then has."""
     create("log")
 
-    def run(runner, sql=COPY, exports=True):
+    def run(runner, sql=COPY, exports=True, after_failed_export=False):
         result = run_sql(runner, sql, None, None, exports=exports)
         if exports:
             export_written(runner, result)
-        require_proven(runner)
+        if after_failed_export and not sandbox.bigquery.dml_moves_modified_time:
+            # Nothing can then prove that the tables are as the SQL left them, so the user decides.
+            with pytest.raises(PermanentError, match="mark the task as successful"):
+                require_proven(runner)
+        else:
+            require_proven(runner)
         return len(sandbox.query("SELECT * FROM lake.log"))
 
     return run
@@ -168,24 +173,27 @@ def fail_export(sandbox, copy, runner, sql=COPY):
 
 
 @pytest.mark.parametrize("sql", [COPY, f"UPDATE lake.orders SET status = 'x' WHERE true; {COPY}"])
+@pytest.mark.usefixtures("each_reading")
 def test_clears_only_export_until_the_export_has_succeeded(sandbox, jobs, copy, sql):
     first = fail_export(sandbox, copy, jobs(), sql)
     second = fail_export(sandbox, copy, jobs(clear_of=first), sql)
     third = jobs(clear_of=second)
     retry = jobs(retry_of=third)
-    assert [copy(third, sql), copy(retry, sql)] == [2, 2]
+    assert [copy(runner, sql, after_failed_export=True) for runner in (third, retry)] == [2, 2]
     assert copy(jobs(clear_of=retry), sql) == 4
 
 
+@pytest.mark.usefixtures("each_reading")
 def test_a_task_that_died_before_its_export_only_exports_after_a_clear(sandbox, jobs, copy):
     run_sql(first := jobs(), COPY, None, None, exports=True)
-    assert copy(jobs(clear_of=first)) == 2
+    assert copy(jobs(clear_of=first), after_failed_export=True) == 2
     assert "gs://lake/log/metadata/version-hint.text" in sandbox.list("gs://lake/log/")
 
 
+@pytest.mark.usefixtures("each_reading")
 def test_turning_a_failing_export_off_does_not_repeat_the_write(sandbox, jobs, copy):
     second = jobs(clear_of=fail_export(sandbox, copy, jobs()))
-    assert copy(second, exports=False) == 2
+    assert copy(second, exports=False, after_failed_export=True) == 2
     assert copy(jobs(clear_of=second), exports=False) == 4
 
 

@@ -13,6 +13,8 @@ STUB = f"{FOLDER}metadata/v0.metadata.json"
 
 @pytest.fixture
 def drop(sandbox, create, jobs):
+    # The refusal under the other reading has a test of its own.
+    sandbox.bigquery.ctas_stub_names_table = True
     create(sql="SELECT 1 AS id")
     sandbox.query("EXPORT TABLE METADATA FROM lake.orders")
 
@@ -174,7 +176,11 @@ def test_an_old_neighbour_that_was_empty_when_its_folder_was_taken_is_spared(san
 
 
 @pytest.mark.parametrize("dropped_first", [False, True])
-def test_a_table_that_was_replaced_is_purged_with_its_earlier_files(sandbox, drop, create, dropped_first):
+@pytest.mark.parametrize("deletes_exports", [False, True])
+def test_a_table_that_was_replaced_is_purged_with_its_earlier_files(
+    sandbox, drop, create, dropped_first, deletes_exports
+):
+    sandbox.bigquery.replace_deletes_exports = deletes_exports
     for number in (2, 3):
         sandbox.query("INSERT lake.orders VALUES (0)")
         create(sql=f"SELECT {number} AS id", if_exists="replace")
@@ -186,9 +192,19 @@ def test_a_table_that_was_replaced_is_purged_with_its_earlier_files(sandbox, dro
 
 @pytest.mark.parametrize("before", ["", "SELECT 1;"])
 def test_a_table_that_other_sql_made_from_a_query_is_purged(sandbox, jobs, run_job, before):
+    sandbox.bigquery.ctas_stub_names_table = True
     run_job(before + managed_ddl("lake.orders", "", "AS SELECT 1 AS id"))
     drop_table(jobs(), TableId("local", "lake", "orders"), GcsUri.parse(FOLDER, ""))
     assert sandbox.list(FOLDER) == []
+
+
+def test_if_the_stub_of_a_query_names_a_temporary_table_a_purge_drops_nothing(sandbox, create, jobs, table):
+    sandbox.bigquery.ctas_stub_names_table = False
+    create(sql="SELECT 1 AS id")
+    files = sandbox.list(FOLDER)
+    with pytest.raises(Refused, match=r"was not purged.*delete the files yourself"):
+        drop_table(jobs(), table().id, GcsUri.parse(FOLDER, ""))
+    assert (sandbox.list(FOLDER), sandbox.query("SELECT * FROM lake.orders")) == (files, [{"id": 1}])
 
 
 def test_a_replace_needs_no_permission_to_list_jobs(sandbox, drop, create):

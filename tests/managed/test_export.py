@@ -38,7 +38,8 @@ def test_two_exports_in_quick_succession_each_give_their_own_file(sandbox, expor
     assert export(jobs(retry_of=runner)).job_id == first.job_id
 
 
-def test_the_log_names_the_exported_file_and_says_why_an_export_is_skipped(export, caplog):
+def test_the_log_names_the_exported_file_and_says_why_an_export_is_skipped(sandbox, export, caplog):
+    sandbox.query(INSERT)
     caplog.set_level("INFO")
     uri = export().metadata_uri
     export(only_if_changed=True)
@@ -46,9 +47,10 @@ def test_the_log_names_the_exported_file_and_says_why_an_export_is_skipped(expor
     assert f"has not changed since its export {uri}" in caplog.text
 
 
-def test_an_empty_table_has_no_snapshot(export):
+@pytest.mark.usefixtures("each_reading")
+def test_an_empty_table_has_no_snapshot(sandbox, export):
     result = export()
-    assert result.metadata_uri.startswith(f"{METADATA}/v1")
+    assert (result.metadata_uri or "").startswith(f"{METADATA}/v1") == sandbox.bigquery.export_unchanged
     assert result.snapshot_id is None
 
 
@@ -63,6 +65,7 @@ def test_an_export_that_writes_no_file_gives_the_last_one_and_never_the_stub(san
 
 @pytest.mark.parametrize("hint", ["1700000000\r\n", "", "junk", "9999999999"])
 def test_no_hint_misleads_an_export(sandbox, export, hint):
+    sandbox.query(INSERT)
     for version in (1700000000, 1700000500):
         sandbox.put(f"{METADATA}/v{version}.metadata.json", "{}", age=100)
     sandbox.put(f"{METADATA}/version-hint.text", hint)
@@ -70,6 +73,7 @@ def test_no_hint_misleads_an_export(sandbox, export, hint):
 
 
 def test_the_cost_of_an_export_does_not_grow_with_history(sandbox, export):
+    sandbox.query(INSERT)
     for version in range(1700000000, 1700001200):
         sandbox.put(f"{METADATA}/v{version}.metadata.json", "{}", age=100)
     sandbox.put(f"{METADATA}/version-hint.text", str(version))
@@ -86,7 +90,9 @@ def test_only_a_managed_table_is_exported(sandbox, jobs, table):
         export_table(jobs(), table("plain"))
 
 
+@pytest.mark.usefixtures("each_reading")
 def test_only_if_changed_exports_after_a_write_and_once_a_day(sandbox, export, monkeypatch):
+    sandbox.query(INSERT)
     first = export(only_if_changed=True)
     skipped = export(only_if_changed=True)
     assert (skipped.job_id, skipped.changed, skipped.metadata_uri) == (None, False, first.metadata_uri)
@@ -94,11 +100,14 @@ def test_only_if_changed_exports_after_a_write_and_once_a_day(sandbox, export, m
     sandbox.query(INSERT)
     assert export(only_if_changed=True).changed
     monkeypatch.setattr(exporting, "MAX_EXPORT_AGE", 0)
-    assert export(only_if_changed=True).changed
+    daily = export(only_if_changed=True)
+    assert (bool(daily.job_id), daily.changed) == (True, sandbox.bigquery.export_unchanged)
 
 
 @pytest.mark.parametrize("damage", ["cut short", "no manifest list"])
 def test_only_if_changed_replaces_a_damaged_export(sandbox, export, damage):
+    # The error under the other reading has a test of its own.
+    sandbox.bigquery.export_unchanged = True
     sandbox.query(INSERT)
     first = export(only_if_changed=True).metadata_uri
     content = sandbox.read(first)
@@ -152,7 +161,8 @@ def test_only_if_changed_exports_a_table_that_it_cannot_check(sandbox, export, m
 def export_all(sandbox, create, jobs):
     sandbox.create_dataset("mart")
     sandbox.query("CREATE TABLE lake.plain (id INT64)")
-    create("a"), create("b"), create("tmp_c"), create("d", table="mart.d")
+    for dataset, name in (("lake", "a"), ("lake", "b"), ("lake", "tmp_c"), ("mart", "d")):
+        create(name, table=f"{dataset}.{name}", sql="SELECT 1 AS id")
 
     def run(runner=None, include=None, exclude=None, datasets=("lake", "mart"), limit=4):
         ids = [DatasetId("local", name) for name in datasets]

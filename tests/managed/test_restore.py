@@ -237,6 +237,7 @@ def test_a_time_out_of_reach_is_refused_before_any_job(sandbox, ids, restore, da
     ],
 )
 def test_columns_that_have_changed_are_refused_by_name(sandbox, ids, insert, restore, change, words):
+    sandbox.bigquery.time_travel_uses_current_schema = False
     before = now()
     insert(1)
     sandbox.query(f"ALTER TABLE lake.orders {change}")
@@ -245,13 +246,21 @@ def test_columns_that_have_changed_are_refused_by_name(sandbox, ids, insert, res
     assert ids() == [1]
 
 
-def test_if_time_travel_shows_todays_columns_the_rows_come_back_in_those(sandbox, ids, insert, restore):
+@pytest.mark.parametrize(
+    ("change", "row"),
+    [
+        ("ADD COLUMN note STRING", {"id": 1, "status": "kept", "note": None}),
+        ("DROP COLUMN status", {"id": 1}),
+        ("RENAME COLUMN status TO state", {"id": 1, "state": "kept"}),
+    ],
+)
+def test_if_time_travel_shows_todays_columns_the_rows_come_back_in_those(sandbox, ids, restore, change, row):
     sandbox.bigquery.time_travel_uses_current_schema = True
-    insert(1)
+    sandbox.query("INSERT lake.orders VALUES (1, 'kept')")
     before = now()
-    sandbox.query("ALTER TABLE lake.orders ADD COLUMN note STRING; UPDATE lake.orders SET note = 'bad' WHERE TRUE")
+    sandbox.query(f"ALTER TABLE lake.orders {change}; UPDATE lake.orders SET id = 2 WHERE TRUE")
     restore(before)
-    assert sandbox.query("SELECT * FROM lake.orders") == [{"id": 1, "status": None, "note": None}]
+    assert sandbox.query("SELECT * FROM lake.orders") == [row]
 
 
 def test_a_tagged_column_is_written_only_by_a_merge_that_scans_it(sandbox, create, table, restore):

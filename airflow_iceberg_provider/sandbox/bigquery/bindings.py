@@ -242,7 +242,7 @@ class Bindings(ABC):
 
     def _read_files(self, definition: Resource, file_names: bool) -> tuple[Fields, pa.Table]:
         storage = self.session.catalog.storage
-        source = read_external_files(storage, definition)
+        source = read_external_files(self.session.catalog, definition)
         check_colocated(storage, definition["sourceUris"], self.session.location or "US")
         rows = source.rows.append_column(_FILE_NAME, source.file_names) if file_names else source.rows
         return source.fields, rows

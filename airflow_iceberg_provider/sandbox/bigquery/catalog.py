@@ -162,6 +162,7 @@ class Catalog:
         # How often each table has lost or changed rows, and the open transaction that alone may change them now.
         self.mutations: Counter[TableId] = Counter()
         self.mutators: dict[TableId, str] = {}
+        self.dropped_folders: set[str] = set()
         self.summaries: dict[str, FileSummary] = {}
         for part in ("datasets", "connections", "tables", "versions", "data"):
             (folder / part).mkdir(parents=True, exist_ok=True)
@@ -219,8 +220,7 @@ class Catalog:
         if connection not in self._connections:
             raise not_found(f"Connection {connection.path}")
         account = f"bqcx-{PROJECT_NUMBER}-{_digest(connection.path)[:4]}@gcp-sa-bigquery-condel.iam.gserviceaccount.com"
-        name = connection._replace(project=PROJECT_NUMBER).path
-        return {"name": name, "cloudResource": {"serviceAccountId": account}, "hasCredential": True}
+        return {"name": connection.numbered_path, "cloudResource": {"serviceAccountId": account}, "hasCredential": True}
 
     def resolve_connection(self, text: str, project: str, location: str) -> ConnectionId:
         if text.upper() == "DEFAULT":
@@ -301,7 +301,8 @@ class Catalog:
         dataset = self.dataset(table_id.project, table_id.dataset)
         self._file("tables", str(table_id)).unlink()
         self._file("versions", str(table_id)).unlink(missing_ok=True)
-        del dataset.tables[table_id.table]
+        if (table := dataset.tables.pop(table_id.table)).kind == "managed":
+            self.dropped_folders.add(table.storage_uri)
         dataset.sorted_names.remove(table_id.table)
 
     def _index(self, table: Table) -> None:

@@ -19,6 +19,7 @@ from airflow_iceberg_provider.sandbox.bigquery.errors import invalid, not_found
 from airflow_iceberg_provider.sandbox.bigquery.fields import Field, Fields, walk
 from airflow_iceberg_provider.sandbox.bigquery.iceberg import MetadataFile
 from airflow_iceberg_provider.sandbox.bigquery.names import TableId
+from airflow_iceberg_provider.sandbox.bigquery.settings import Settings
 from airflow_iceberg_provider.sandbox.lakehouse import time_partitioning
 from airflow_iceberg_provider.sandbox.storage import Storage
 
@@ -44,7 +45,7 @@ class CatalogTable(Table):
         properties = {**attributes.get("options", {}), "location": location}
         if partitioning := time_partitioning(metadata):
             properties["timePartitioning"] = {"field": partitioning[0], "type": partitioning[1]}
-        detected = MetadataFile(storage, iceberg.metadata_location).fields(required_and_doc=True)
+        detected = MetadataFile(storage, iceberg.metadata_location).fields(Settings(), required_and_doc=True)
         declared = attributes.get("columns", {})
         fields = tuple(_column(*pair, declared) for pair in zip(iceberg.schema().fields, detected, strict=True))
         table = cls(

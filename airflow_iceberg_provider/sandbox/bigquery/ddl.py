@@ -16,7 +16,7 @@ from airflow_iceberg_provider.sandbox.bigquery.clauses import (
 )
 from airflow_iceberg_provider.sandbox.bigquery.datafiles import write_rows
 from airflow_iceberg_provider.sandbox.bigquery.errors import duplicate, invalid, invalid_query
-from airflow_iceberg_provider.sandbox.bigquery.export import export_metadata, write_stub
+from airflow_iceberg_provider.sandbox.bigquery.export import delete_exports, export_metadata, write_stub
 from airflow_iceberg_provider.sandbox.bigquery.fields import Fields
 from airflow_iceberg_provider.sandbox.bigquery.lexer import Tokens
 from airflow_iceberg_provider.sandbox.bigquery.names import TableId
@@ -74,7 +74,7 @@ def create_table(tokens: Tokens, scope: Scope) -> Result:
         table = replace(table, modified=old.modified, exported=old.exported)
     statistics = scope.bill()
     if not session.dry_run:
-        _store(session, table, rows)
+        _store(session, table, rows, old)
     result = ddl_result(statement, table_id, "REPLACE" if old else "CREATE")
     return replace(result, statistics=result.statistics | statistics, fields=table.fields, destination=table_id)
 
@@ -207,11 +207,14 @@ def _check_replacement(old: Table, new: Table) -> None:
         )
 
 
-def _store(session: Session, table: Table, rows: pa.Table | None) -> None:
+def _store(session: Session, table: Table, rows: pa.Table | None, old: Table | None) -> None:
     session.count_update(table)
     if rows is not None:
         table = replace(table, files=write_rows(session.catalog, table, rows))
     if table.kind == "managed":
+        if old and session.catalog.settings.replace_deletes_exports:
+            delete_exports(session.catalog, old)
+            table = replace(table, exported="")
         names_table = rows is None or session.catalog.settings.ctas_stub_names_table
         staged = table.id._replace(dataset=session.temporary_dataset)
         write_stub(session.catalog, table if names_table else replace(table, id=staged))

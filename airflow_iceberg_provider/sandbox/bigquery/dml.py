@@ -55,6 +55,10 @@ class _Change:
         if not self.table.holds_rows:
             raise invalid_query("DML statements are only supported over tables that have data stored in BigQuery.")
         scope.session.catalog.check_writable(self.table)
+        definitions = scope.session.configuration.get("tableDefinitions") or ()
+        reads_files = any(table.name in definitions for table in statement.find_all(exp.Table))
+        if reads_files and self.table.kind == "managed" and not scope.session.catalog.settings.takes_files_in_dml:
+            raise invalid_query("DML on a BigLake table cannot read a temporary external table.")
         self._find_column = field_finder(self.table.fields)
         scope.refer(self.table)
         scope.scan(self.table, self._node)

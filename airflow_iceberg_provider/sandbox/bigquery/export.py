@@ -37,6 +37,11 @@ def write_stub(catalog: Catalog, table: Table) -> None:
     catalog.storage.write(f"{table.storage_uri}/metadata/v0.metadata.json", _compact(stub))
 
 
+def delete_exports(catalog: Catalog, table: Table) -> None:
+    for uri in catalog.storage.list(f"{table.storage_uri}/metadata/"):
+        catalog.storage.delete(uri)
+
+
 def export_metadata(catalog: Catalog, table: Table) -> None:
     schema = {**iceberg_struct(table.fields), "schema-id": 0}
     content = hashlib.sha256(_compact([schema, table.files])).hexdigest()
@@ -46,6 +51,7 @@ def export_metadata(catalog: Catalog, table: Table) -> None:
     spec = {"fields": partition_fields(table), "spec-id": 0}
     snapshots = [_write_snapshot(catalog, table, schema, spec)] if table.files else []
     now = now_ms()
+    table_uuid = uuid.uuid3(uuid.NAMESPACE_URL, f"{table.id}@{table.created}")
     metadata: Resource = {
         "current-schema-id": 0,
         "current-snapshot-id": snapshots[0]["snapshot-id"] if snapshots else -1,
@@ -63,7 +69,7 @@ def export_metadata(catalog: Catalog, table: Table) -> None:
         "snapshot-log": [{"snapshot-id": snapshot["snapshot-id"], "timestamp-ms": now} for snapshot in snapshots],
         "snapshots": [{**snapshot, "timestamp-ms": now} for snapshot in snapshots],
         "sort-orders": [{"fields": [], "order-id": 0}],
-        "table-uuid": str(uuid.uuid3(uuid.NAMESPACE_URL, f"{table.id}@{table.created}")),
+        "table-uuid": str(table_uuid if catalog.settings.export_keeps_uuid else uuid.uuid4()),
     }
     version = now // 1000
     catalog.storage.write(f"{table.storage_uri}/metadata/v{version}.metadata.json", _compact(metadata, sort_keys=True))

@@ -38,7 +38,8 @@ def check_external(catalog: Catalog, table: Table) -> Table:
                 "with an associated connection_id"
             )
         connection = catalog.resolve_connection(connection_id, table.id.project, location)
-        configuration["connectionId"] = f"{connection.project}.{connection.location};{connection.name}"
+        usual = f"{connection.project}.{connection.location};{connection.name}"
+        configuration["connectionId"] = connection.numbered_path if catalog.settings.respell_locations else usual
     elif scheme != "gs://":
         raise invalid(f"A table in location {location} needs a connection.")
     return replace(table, properties={**table.properties, "externalDataConfiguration": configuration})
@@ -51,11 +52,9 @@ def detect_fields(catalog: Catalog, table: Table) -> Fields:
     if not configuration["sourceUris"][0].startswith("gs://"):
         return declared
     if metadata := metadata_file(catalog, table):
-        return declared or metadata.fields(required_and_doc=catalog.settings.detect_required_and_doc)
+        return declared or metadata.fields(catalog.settings, required_and_doc=catalog.settings.detect_required_and_doc)
     return (
-        read_external_files(catalog.storage, configuration).fields
-        if configuration["sourceFormat"] == "PARQUET"
-        else declared
+        read_external_files(catalog, configuration).fields if configuration["sourceFormat"] == "PARQUET" else declared
     )
 
 
@@ -67,7 +66,10 @@ def metadata_file(catalog: Catalog, table: Table) -> MetadataFile | None:
         return MetadataFile(catalog.storage, parameters["metadata_location"])
     configuration = table.properties.get("externalDataConfiguration", {})
     if configuration.get("sourceFormat") == "ICEBERG":
-        return MetadataFile(catalog.storage, configuration["sourceUris"][0])
+        metadata = MetadataFile(catalog.storage, uri := configuration["sourceUris"][0])
+        if metadata.is_gzipped and not catalog.settings.takes_gzipped_metadata:
+            raise invalid(f"Error while reading data: {uri} is not JSON.")
+        return metadata
     return None
 
 
@@ -76,8 +78,9 @@ def read_external(catalog: Catalog, table: Table) -> tuple[Fields, pa.Table]:
     metadata = metadata_file(catalog, table)
     if metadata is None:
         configuration = {**table.properties["externalDataConfiguration"], "schema": schema_resource(table.fields)}
-        source = read_external_files(catalog.storage, configuration)
+        source = read_external_files(catalog, configuration)
         return source.fields, source.rows
-    fields = table.fields if table.kind == "external" else metadata.fields()
-    check_readable(metadata.fields(), fields, str(table.id), declared=True)
+    found = metadata.fields(catalog.settings)
+    fields = table.fields if table.kind == "external" else found
+    check_readable(found, fields, str(table.id), declared=True)
     return fields, reshape(metadata.rows(), fields, by_name)

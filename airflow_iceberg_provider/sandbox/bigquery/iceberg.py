@@ -6,7 +6,7 @@ import gzip
 import json
 import re
 import zlib
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import pyarrow as pa
 from pyiceberg.catalog.noop import NoopCatalog
@@ -17,6 +17,7 @@ from pyiceberg.table.metadata import TableMetadataUtil
 from airflow_iceberg_provider.sandbox.api import ApiError, Resource, not_implemented
 from airflow_iceberg_provider.sandbox.bigquery.errors import invalid, not_found
 from airflow_iceberg_provider.sandbox.bigquery.fields import Field, Fields, decimal_type
+from airflow_iceberg_provider.sandbox.bigquery.settings import Settings
 from airflow_iceberg_provider.sandbox.fileio import FOLDER, FolderFileIO
 from airflow_iceberg_provider.sandbox.storage import Storage, split_uri
 
@@ -46,8 +47,9 @@ class MetadataFile:
         self._storage = storage
         self._uri = uri
         content = storage.read(uri)
+        self.is_gzipped = content.startswith(b"\x1f\x8b")
         try:
-            self._metadata = json.loads(gzip.decompress(content) if content.startswith(b"\x1f\x8b") else content)
+            self._metadata = json.loads(gzip.decompress(content) if self.is_gzipped else content)
             if self._metadata["format-version"] not in (1, 2, 3):
                 raise self._unreadable("its format-version is not 1, 2 or 3")
             schemas = {schema.get("schema-id"): schema for schema in self._metadata.get("schemas", ())}
@@ -57,8 +59,8 @@ class MetadataFile:
         except (ValueError, TypeError, OSError, EOFError, zlib.error) as error:
             raise self._unreadable(str(error)) from None
 
-    def fields(self, *, required_and_doc: bool = False) -> Fields:
-        return tuple(_field(member, required_and_doc) for member in self._schema["fields"])
+    def fields(self, settings: Settings, *, required_and_doc: bool = False) -> Fields:
+        return tuple(map(_Detector(settings, required_and_doc).field, self._schema["fields"]))
 
     def partition_columns(self) -> list[str]:
         specs = {spec["spec-id"]: spec["fields"] for spec in self._metadata.get("partition-specs", ())}
@@ -80,32 +82,42 @@ class MetadataFile:
         return invalid(f"Error while reading data: {self._uri} is not a valid Iceberg metadata file: {why}")
 
 
-def _field(member: Resource, required_and_doc: bool) -> Field:
-    field = _typed(member["name"], member["type"], required_and_doc)
-    if not required_and_doc:
-        return field
-    required = member.get("required") and not field.repeated
-    return replace(field, mode="REQUIRED" if required else field.mode, description=member.get("doc"))
+@dataclass(frozen=True)
+class _Detector:
+    """Turns Iceberg's types into BigQuery's."""
 
+    settings: Settings
+    required_and_doc: bool
 
-def _typed(name: str, kind: Resource | str, required_and_doc: bool) -> Field:
-    if isinstance(kind, str):
-        return _primitive(name, kind)
-    if kind["type"] == "struct":
-        return Field(name, "STRUCT", fields=tuple(_field(member, required_and_doc) for member in kind["fields"]))
-    if kind["type"] == "map":
-        entry = tuple(_typed(part, kind[part], required_and_doc) for part in ("key", "value"))
-        return Field(name, "STRUCT", "REPEATED", entry)
-    element = _typed("element", kind["element"], required_and_doc)
-    if element.repeated:
+    def field(self, member: Resource) -> Field:
+        field = self._typed(member["name"], member["type"])
+        if not self.required_and_doc:
+            return field
+        required = member.get("required") and not field.repeated
+        return replace(field, mode="REQUIRED" if required else field.mode, description=member.get("doc"))
+
+    def _typed(self, name: str, kind: Resource | str) -> Field:
+        if isinstance(kind, str):
+            return self._primitive(name, kind)
+        if kind["type"] == "struct":
+            return Field(name, "STRUCT", fields=tuple(map(self.field, kind["fields"])))
+        if kind["type"] == "map":
+            return Field(name, "STRUCT", "REPEATED", tuple(self._typed(part, kind[part]) for part in ("key", "value")))
+        element = self._typed("element", kind["element"])
+        if not element.repeated:
+            return replace(element, name=name, mode="REPEATED")
+        if not self.settings.takes_list_of_lists:
+            raise invalid(f"Error while reading data: column {name} is an array of arrays, which is not supported")
+        if self.settings.detect_list_levels:
+            element = Field("element", "STRUCT", fields=(replace(element, name="list"),))
         return Field(name, "STRUCT", "REPEATED", (element,))
-    return replace(element, name=name, mode="REPEATED")
 
-
-def _primitive(name: str, kind: str) -> Field:
-    if decimal := re.fullmatch(r"decimal\(\s*(\d+)\s*,\s*(\d+)\s*\)", kind):
-        precision, scale = map(int, decimal.groups())
-        return Field(name, decimal_type(precision, scale), scale=scale).in_query
-    if kind.partition("[")[0] not in _TYPES:
-        raise invalid(f"Error while reading data: column {name} has the unsupported Iceberg type {kind}")
-    return Field(name, _TYPES[kind.partition("[")[0]])
+    def _primitive(self, name: str, kind: str) -> Field:
+        if decimal := re.fullmatch(r"decimal\(\s*(\d+)\s*,\s*(\d+)\s*\)", kind):
+            precision, scale = map(int, decimal.groups())
+            if self.settings.detect_wide_decimal_as_numeric:
+                precision = scale
+            return Field(name, decimal_type(precision, scale), scale=scale).in_query
+        if kind.partition("[")[0] not in _TYPES:
+            raise invalid(f"Error while reading data: column {name} has the unsupported Iceberg type {kind}")
+        return Field(name, _TYPES[kind.partition("[")[0]])

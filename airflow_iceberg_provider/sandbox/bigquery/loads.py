@@ -11,7 +11,7 @@ from airflow_iceberg_provider.sandbox.bigquery.arrays import by_name, reshape
 from airflow_iceberg_provider.sandbox.bigquery.catalog import Table
 from airflow_iceberg_provider.sandbox.bigquery.datafiles import write_rows
 from airflow_iceberg_provider.sandbox.bigquery.errors import duplicate, invalid
-from airflow_iceberg_provider.sandbox.bigquery.fields import Fields, field_finder
+from airflow_iceberg_provider.sandbox.bigquery.fields import Fields, field_finder, walk
 from airflow_iceberg_provider.sandbox.bigquery.names import TableId
 from airflow_iceberg_provider.sandbox.bigquery.results import Result
 from airflow_iceberg_provider.sandbox.bigquery.session import Session
@@ -27,7 +27,10 @@ def run_load(session: Session, upload: bytes | None) -> Result:
     if old and old.kind == "managed" and (disposition != "WRITE_APPEND" or _updates_schema(session.configuration)):
         raise invalid("Loads into BigLake tables for Apache Iceberg can only append, and cannot update the schema.")
     defaults = {"columnNameCharacterMap": session.catalog.settings.default_column_name_map}
-    source = read_source(session.catalog.storage, defaults | session.configuration, upload)
+    source = read_source(session.catalog, defaults | session.configuration, upload)
+    civil = next((field for field in walk(source.fields) if field.type == "DATETIME"), None)
+    if civil and not session.catalog.settings.takes_datetime_in_load:
+        raise invalid(f"Field {civil.name} has changed type from DATETIME to TIMESTAMP")
     rows = source.rows
     _write(session, table_id, old, disposition, source.fields, rows)
     numbers = {"inputFiles": len(source.files), "inputFileBytes": source.size, "outputRows": len(rows)}

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from airflow_iceberg_provider.sandbox.api import Resource
 from airflow_iceberg_provider.sandbox.bigquery.errors import invalid
+from airflow_iceberg_provider.sandbox.storage import PROJECT_NUMBER
 
 DEFAULT_CONNECTION = "__default_cloudresource_connection__"
 
@@ -55,6 +56,10 @@ class ConnectionId(NamedTuple):
     @property
     def path(self) -> str:
         return f"projects/{self.project}/locations/{self.location}/connections/{self.name}"
+
+    @property
+    def numbered_path(self) -> str:
+        return self._replace(project=PROJECT_NUMBER).path
 
 
 def split_path(path: str) -> list[str]:

@@ -15,19 +15,20 @@ from airflow_iceberg_provider.sandbox.api import Resource, not_implemented
 from airflow_iceberg_provider.sandbox.bigquery.arrays import elements, plain
 from airflow_iceberg_provider.sandbox.bigquery.errors import invalid
 from airflow_iceberg_provider.sandbox.bigquery.fields import Field, Fields, decimal_type, is_name_character
+from airflow_iceberg_provider.sandbox.bigquery.settings import Settings
 
 _Column = tuple[Field, pa.Array]
 _PHYSICAL_TYPES = {"BOOLEAN": "BOOL", "INT32": "INT64", "INT64": "INT64", "FLOAT": "FLOAT64", "DOUBLE": "FLOAT64"}
 
 
-def read_parquet(source: Path | bytes, uri: str, options: Resource) -> tuple[Fields, pa.Table]:
+def read_parquet(source: Path | bytes, uri: str, options: Resource, settings: Settings) -> tuple[Fields, pa.Table]:
     """`options` is a load's configuration or an external table's."""
     try:
         stream = pa.BufferReader(source) if isinstance(source, bytes) else source
         with pq.ParquetFile(stream, coerce_int96_timestamp_unit="us") as file:
             rows = file.read(use_threads=False)
             notes = file.metadata.metadata or {}
-            view = _View(deque(file.schema.column(index) for index in range(len(file.schema))), options)
+            view = _View(deque(file.schema.column(index) for index in range(len(file.schema))), options, settings)
     except (OSError, pa.ArrowException) as error:
         if "LogicalType that is not recognized" in str(error):
             raise not_implemented(f"reading {uri}, whose logical types this pyarrow does not know") from None
@@ -42,7 +43,8 @@ def read_parquet(source: Path | bytes, uri: str, options: Resource) -> tuple[Fie
 class _View:
     """Walks Arrow's reading of a file beside the file's own leaf columns, whose paths show the levels Arrow hides."""
 
-    def __init__(self, leaves: deque[pq.ColumnSchema], options: Resource) -> None:
+    def __init__(self, leaves: deque[pq.ColumnSchema], options: Resource, settings: Settings) -> None:
+        self._nanoseconds_as_integers = settings.nanoseconds_as_integers
         self._leaves = leaves
         self._options = options.get("parquetOptions") or {}
         self._decimals = options.get("decimalTargetTypes") or ["NUMERIC"]
@@ -89,9 +91,10 @@ class _View:
         if pa.types.is_date(kind):
             return Field("", "DATE"), array
         if pa.types.is_temporal(kind):
-            if kind.unit == "ns" or pa.types.is_duration(kind):
+            if (kind.unit == "ns" and self._nanoseconds_as_integers) or pa.types.is_duration(kind):
                 return Field("", "INT64"), array.view(pa.int64())
-            return Field("", "TIMESTAMP" if pa.types.is_timestamp(kind) else "TIME"), array
+            field = Field("", "TIMESTAMP" if pa.types.is_timestamp(kind) else "TIME")
+            return field, array.cast(field.arrow_type, safe=False) if kind.unit == "ns" else array
         if pa.types.is_float16(kind):
             return Field("", "BYTES"), array.view(pa.binary(2))
         text = logical in ("STRING", "JSON") or (logical == "ENUM" and self._options.get("enumAsString"))

@@ -34,3 +34,34 @@ class Settings:
     autodetect_without_null_schema: bool = True
     # Detection turns Iceberg's `required` into REQUIRED and its `doc` into a description.
     detect_required_and_doc: bool = False
+    # Detection gives NUMERIC for a decimal with few digits after the point and many before it, such as (38, 0).
+    detect_wide_decimal_as_numeric: bool = False
+    # Detection keeps a level of Parquet's in a list of lists: the inner list is `element.list`, and not `element`.
+    detect_list_levels: bool = False
+    # Creating or patching an external table reads its metadata file, even when there is no schema to detect.
+    patch_reads_metadata: bool = True
+    # A table's connection reads back as a path with the project's number, and its folder without a last slash.
+    respell_locations: bool = False
+    # All exports of one table have the same `table-uuid`.
+    export_keeps_uuid: bool = True
+    # CREATE OR REPLACE TABLE deletes the exports of the table that it replaces.
+    replace_deletes_exports: bool = False
+    # Parquet's nanoseconds are read as an INT64, and not as a TIMESTAMP or a TIME that is cut to microseconds.
+    nanoseconds_as_integers: bool = True
+
+    # Nor does Google say whether it takes the following. Each is refused when its switch is false.
+
+    # A new managed table in a folder that a dropped one had.
+    takes_used_folder: bool = True
+    # DML on a managed table that reads a temporary external table.
+    takes_files_in_dml: bool = True
+    # A load whose schema gives a DATETIME for a Parquet timestamp.
+    takes_datetime_in_load: bool = True
+    # A transaction that changes both a managed and a standard table.
+    takes_mixed_transaction: bool = True
+    # An external table over a gzipped metadata file.
+    takes_gzipped_metadata: bool = True
+    # An external table with a list of lists.
+    takes_list_of_lists: bool = True
+    # A patch that drops, renames or retypes a column of an external table.
+    takes_changed_columns: bool = True

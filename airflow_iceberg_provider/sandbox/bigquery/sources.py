@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import re
 from dataclasses import dataclass
+from functools import partial
 
 import pyarrow as pa
 
 from airflow_iceberg_provider.sandbox.api import Resource, not_implemented
 from airflow_iceberg_provider.sandbox.bigquery.arrays import by_name, concat, reshape
+from airflow_iceberg_provider.sandbox.bigquery.catalog import Catalog
 from airflow_iceberg_provider.sandbox.bigquery.errors import invalid, not_found
 from airflow_iceberg_provider.sandbox.bigquery.fields import (
     Fields,
@@ -54,22 +56,23 @@ class Source:
         return pa.chunked_array([pa.repeat(uri, len(rows)) for uri, rows in self.files], pa.string())
 
 
-def read_source(storage: Storage, configuration: Resource, upload: bytes | None = None) -> Source:
+def read_source(catalog: Catalog, configuration: Resource, upload: bytes | None = None) -> Source:
+    storage, read_file = catalog.storage, partial(read_parquet, options=configuration, settings=catalog.settings)
     source_format = configuration.get("sourceFormat") or "CSV"
     if source_format.upper() != "PARQUET":
         raise not_implemented(f"reading files in the format {source_format}")
     if upload is None:
         groups = _expand(storage, configuration.get("sourceUris") or [])
         paths = {uri: storage.path(uri) for group in groups for uri in group}
-        read = {uri: read_parquet(path, uri, configuration) for uri, path in paths.items()}
+        read = {uri: read_file(path, uri) for uri, path in paths.items()}
         size = sum(path.stat().st_size for path in paths.values())
     else:
-        groups, read, size = [["upload"]], {"upload": read_parquet(upload, "upload", configuration)}, len(upload)
+        groups, read, size = [["upload"]], {"upload": read_file(upload, "upload")}, len(upload)
     uris = [uri for group in groups for uri in group]
     declared = parse_schema(configuration.get("schema"))
     if reference := configuration.get("referenceFileSchemaUri"):
         reference = _expand(storage, [reference])[0][0]
-        fields = declared or read_parquet(storage.path(reference), reference, configuration)[0]
+        fields = declared or read_file(storage.path(reference), reference)[0]
     else:
         fields = declared or read[max(uris)][0]
         for group in groups:
@@ -92,9 +95,9 @@ def read_source(storage: Storage, configuration: Resource, upload: bytes | None 
     return Source(fields + keys, files, size)
 
 
-def read_external_files(storage: Storage, configuration: Resource) -> Source:
+def read_external_files(catalog: Catalog, configuration: Resource) -> Source:
     """Unlike a load, an external table has no map of column names, and takes no flexible name."""
-    source = read_source(storage, {**configuration, "columnNameCharacterMap": None})
+    source = read_source(catalog, {**configuration, "columnNameCharacterMap": None})
     for field in walk(source.fields):
         if not _PLAIN_NAME.fullmatch(field.name):
             raise invalid(

@@ -43,10 +43,13 @@ def new_table(catalog: Catalog, table_id: TableId, resource: Resource, fields: F
         raise not_implemented("materialized views")
     if table.kind == "managed":
         table = _configure_managed(catalog, table)
+        if table.storage_uri in catalog.dropped_folders and not catalog.settings.takes_used_folder:
+            raise invalid(f"The storage URI {table.storage_uri} is already in use.")
     if table.kind == "external":
         table = check_external(catalog, table)
-        detected = detect_fields(catalog, table)
-        fields = fields or detected
+        if not fields or catalog.settings.patch_reads_metadata:
+            detected = detect_fields(catalog, table)
+            fields = fields or detected
     return checked(replace(table, fields=fields))
 
 
@@ -67,10 +70,13 @@ def patched(catalog: Catalog, old: Table, body: Resource, *, whole: bool, autode
         return checked(replace(new, fields=_evolved(old.id, old.fields, sent) if sent else old.fields))
     if new.kind == "external" and (autodetect or "externalDataConfiguration" in body):
         new = check_external(catalog, new)
-        detected = detect_fields(catalog, new)
         null_schema = "schema" in body and body["schema"] is None
-        if autodetect and (null_schema or catalog.settings.autodetect_without_null_schema):
-            sent = sent or detected
+        if not sent and autodetect and (null_schema or catalog.settings.autodetect_without_null_schema):
+            sent = detect_fields(catalog, new)
+        elif catalog.settings.patch_reads_metadata:
+            detect_fields(catalog, new)
+    if sent and not catalog.settings.takes_changed_columns:
+        _evolved(old.id, old.fields, sent)
     return checked(replace(new, fields=sent or old.fields))
 
 
@@ -143,6 +149,8 @@ def _configure_managed(catalog: Catalog, table: Table) -> Table:
     location = table.properties["location"]
     connection = catalog.resolve_connection(configuration["connectionId"], table.id.project, location)
     configuration["connectionId"] = ".".join(connection)
+    if catalog.settings.respell_locations:
+        configuration |= {"connectionId": connection.numbered_path, "storageUri": uri.rstrip("/")}
     return replace(table, properties={**table.properties, "biglakeConfiguration": configuration})
 
 

@@ -44,6 +44,9 @@ class Transaction:
     def save(self, table: Table) -> None:
         if len(self._changed.keys() | {table.id}) > _MAX_TABLES:
             raise invalid_query(f"A transaction can change at most {_MAX_TABLES} tables.")
+        kinds = {changed.kind for changed in (table, *self._changed.values())}
+        if len(kinds) > 1 and not self._catalog.settings.takes_mixed_transaction:
+            raise invalid_query("A transaction cannot change both BigLake tables and standard tables.")
         self._changed[table.id] = table
 
     def commit(self) -> None:

@@ -1,0 +1,167 @@
+"""The provider under the less likely readings of what Google leaves open: it is right, or fails and loses nothing."""
+
+from datetime import datetime
+from decimal import Decimal
+
+import pyarrow as pa
+import pytest
+from pyiceberg.types import StringType
+
+from airflow_iceberg_provider.hooks import BigQueryIcebergHook
+from airflow_iceberg_provider.managed.create import create_table
+from airflow_iceberg_provider.managed.drop import drop_table
+from airflow_iceberg_provider.managed.export import export_table
+from airflow_iceberg_provider.managed.table_spec import TableSpec
+from airflow_iceberg_provider.model.errors import JobFailed, Refused, ServiceError
+from airflow_iceberg_provider.model.ids import TableId
+from tests.external.writers import FOLDER, Writer, field
+from tests.support.loads import run_load
+
+ORDERS, COPY = TableId("local", "lake", "orders"), TableId("local", "lake", "copy")
+ID = field(1, "id", "long")
+GRID = {"type": "list", "element-id": 4, "element": {"type": "list", "element-id": 5, "element": "long"}}
+
+
+@pytest.fixture
+def bigquery(sandbox):
+    sandbox.bigquery.update_limit = None
+    return sandbox.bigquery
+
+
+@pytest.fixture
+def refresh(cloud):
+    hook = BigQueryIcebergHook()
+    hook.cloud = cloud
+    return lambda source: hook.refresh_table(source=source, external_table=str(COPY), biglake_connection_id="us.lake")
+
+
+@pytest.fixture
+def create(jobs):
+    def run(if_exists=None, folder="gs://lake/orders/", columns=("id",)):
+        fields = [{"name": name, "type": "INT64"} for name in columns]
+        spec = TableSpec.parse(
+            "local", table=str(ORDERS), storage_uri=folder, connection="us.lake", schema_fields=fields
+        )
+        return create_table(jobs(), spec, if_exists)
+
+    return run
+
+
+@pytest.fixture(params=["from the start", "added"])
+def events(request, sandbox, bigquery, refresh):
+    """Makes another engine's table whose column `v` has these values. An added one comes after a first refresh."""
+
+    def make(values):
+        catalog, rows = sandbox.catalog(), pa.table({"id": [1], "v": values})
+        catalog.create_namespace("shop")
+        table = catalog.create_table("shop.events", rows.select(["id"]).schema, FOLDER)
+        if request.param == "added":
+            refresh(table.metadata_location)
+        table.update_schema().union_by_name(rows.schema).commit()
+        table.append(rows)
+        return table
+
+    return make
+
+
+def changes_after_a_new_column(table, refresh):
+    refresh(table.metadata_location)
+    table.update_schema().add_column("note", StringType()).commit()
+    return [refresh(table.metadata_location)["schema_changes"] for _ in range(2)]
+
+
+@pytest.mark.parametrize("as_numeric", [False, True])
+def test_a_wide_decimal_is_a_bignumeric_whichever_type_is_detected(sandbox, cloud, events, refresh, as_numeric):
+    sandbox.bigquery.detect_wide_decimal_as_numeric = as_numeric
+    table = events(pa.array([Decimal(7)], pa.decimal128(38, 0)))
+    assert changes_after_a_new_column(table, refresh) == [["added note STRING"], []]
+    assert cloud.bigquery.get_table(COPY).schema[1].type == "BIGNUMERIC"
+    assert sandbox.query("SELECT v FROM lake.copy") == [{"v": 7}]
+
+
+def test_a_list_of_lists_is_read_through_a_struct(sandbox, events, refresh):
+    sandbox.bigquery.detect_list_levels = False
+    assert changes_after_a_new_column(events([[[7, 8]]]), refresh) == [["added note STRING"], []]
+    assert sandbox.query("SELECT v FROM lake.copy") == [{"v": [{"element": [7, 8]}]}]
+
+
+@pytest.mark.xfail(strict=True, reason="A refresh sends its own shape, which BigQuery cannot read under this reading.")
+def test_a_list_of_lists_that_is_detected_in_another_shape_is_refused_and_stays_readable(sandbox, events, refresh):
+    sandbox.bigquery.detect_list_levels = True
+    table = events([[[7, 8]]])
+    for _ in range(2):
+        with pytest.raises(Refused, match=r"'v' .* a list of lists"):
+            refresh(table.metadata_location)
+    assert sandbox.query("SELECT v FROM lake.copy") == [{"v": [{"element": {"list": [7, 8]}}]}]
+
+
+@pytest.mark.usefixtures("each_reading")
+def test_an_external_table_follows_exports_across_a_replace(sandbox, bigquery, create, refresh, cloud, jobs):
+    for number, (if_exists, columns) in enumerate([(None, "a"), ("verify", "a"), ("replace", "ab")]):
+        assert create(if_exists, columns=columns).changed == (if_exists != "verify")
+        sandbox.query(f"INSERT lake.orders (a) VALUES ({number})")
+        export_table(jobs(), cloud.bigquery.get_table(ORDERS))
+        assert refresh("gs://lake/orders")["changed"]
+        copy, orders = (sandbox.query(f"SELECT * FROM {table.sql} ORDER BY a") for table in (COPY, ORDERS))
+        assert copy == orders
+
+
+@pytest.mark.parametrize(
+    ("switch", "fields", "name", "words"),
+    [
+        ("takes_gzipped_metadata", [ID, field(2, "name")], "v2.gz.metadata.json", "is not JSON"),
+        ("takes_list_of_lists", [ID, field(2, "name"), field(3, "grid", GRID)], None, "grid is an array of arrays"),
+        ("takes_changed_columns", [ID], None, "name is missing"),
+    ],
+)
+def test_a_file_that_bigquery_refuses_leaves_the_table_as_it_was(
+    sandbox, bigquery, refresh, cloud, switch, fields, name, words
+):
+    setattr(bigquery, switch, False)
+    writer = Writer(sandbox, "hadoop")
+    writer.commit()
+    refresh(FOLDER)
+    before = cloud.bigquery.get_table(COPY).resource
+    writer.evolve(*fields).commit(name=name)
+    with pytest.raises(ServiceError, match=words):
+        refresh(FOLDER)
+    assert cloud.bigquery.get_table(COPY).resource == before
+
+
+def test_if_a_purged_folder_stays_in_use_a_create_says_so_and_another_folder_works(bigquery, create, cloud, jobs):
+    bigquery.takes_used_folder = False
+    create()
+    drop_table(jobs(), ORDERS, cloud.bigquery.get_table(ORDERS).storage_uri)
+    with pytest.raises(JobFailed, match="gs://lake/orders is already in use"):
+        create()
+    assert create(folder="gs://lake/orders-2").changed
+
+
+@pytest.mark.parametrize(
+    ("switch", "arguments", "words"),
+    [
+        ("takes_files_in_dml", {"write_mode": "overwrite"}, "cannot read a temporary external table"),
+        ("takes_mixed_transaction", {"write_mode": "merge", "merge_keys": "id", "only_new_files": True}, "both"),
+    ],
+)
+def test_a_load_that_bigquery_refuses_changes_no_row_and_counts_no_file(
+    sandbox, bigquery, create, jobs, switch, arguments, words
+):
+    create()
+    sandbox.query("INSERT lake.orders VALUES (1)")
+    files = sandbox.put_parquet("gs://lake/in/a.parquet", [{"id": 2}])
+    setattr(bigquery, switch, False)
+    with pytest.raises(JobFailed, match=words):
+        run_load(jobs(), ORDERS, source_uris=files, **arguments)
+    assert sandbox.query("SELECT * FROM lake.orders") == [{"id": 1}]
+    setattr(bigquery, switch, True)
+    assert run_load(jobs(), ORDERS, source_uris=files, **arguments).rows_inserted == 1
+
+
+def test_an_upload_that_cannot_fill_a_datetime_fails_and_adds_no_row(sandbox, bigquery, jobs):
+    bigquery.takes_datetime_in_load = False
+    file = sandbox.path(sandbox.put_parquet("gs://lake/in/a.parquet", [{"seen": datetime(2026, 3, 1)}]))
+    place = {"storage_uri": "gs://lake/orders", "biglake_connection_id": "us.lake"}
+    with pytest.raises(JobFailed, match="seen has changed type from DATETIME"):
+        run_load(jobs(), ORDERS, source_uris=str(file), create_table=place)
+    assert sandbox.query("SELECT * FROM lake.orders") == []
