@@ -7,6 +7,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from airflow_iceberg_provider.external.refresh import refresh_table
+from airflow_iceberg_provider.external.sources import parse_source
 from airflow_iceberg_provider.load.casts import CHECK_FAILED, Converter, definition_name
 from airflow_iceberg_provider.load.parquet_schema import TARGETS
 from airflow_iceberg_provider.load.schema_mapping import Match
@@ -14,33 +16,42 @@ from airflow_iceberg_provider.managed.alter import Changes, alter_table
 from airflow_iceberg_provider.managed.create import create_table
 from airflow_iceberg_provider.managed.drop import drop_table
 from airflow_iceberg_provider.managed.export import export_table
+from airflow_iceberg_provider.managed.history import Memory
 from airflow_iceberg_provider.managed.kinds import kind_of
 from airflow_iceberg_provider.managed.restore import restore_table
 from airflow_iceberg_provider.managed.table_spec import TableSpec
+from airflow_iceberg_provider.model.errors import Refused
 from airflow_iceberg_provider.model.ids import TableId
+from airflow_iceberg_provider.model.refresh_options import RefreshOptions, SourceOptions
 from airflow_iceberg_provider.model.schema import Column, parse_schema
 from airflow_iceberg_provider.model.sql import is_script, quote_name, quote_string
 from airflow_iceberg_provider.sandbox import Sandbox
 from airflow_iceberg_provider.sandbox.bigquery.parquet import read_parquet
+from airflow_iceberg_provider.sandbox.bigquery.settings import Settings
+from tests.external.writers import FOLDER, Writer
 from tests.load import statements
 from tests.load.conversions import CONVERSIONS, REFUSED
 from tests.support.googlesql import Script, evaluate, parser
 from tests.support.loads import run_load
 
 TABLE, CATALOG_TABLE = TableId("local", "lake", "t"), TableId("local", "lakehouse.shop", "t")
+PLACE = {"storage_uri": "gs://lake/t", "biglake_connection_id": "us.lake"}
 # Quotes, escapes, comment marks and line breaks, mixed with anything else.
 TEXT = st.text(st.sampled_from("'\"`\\\r\n\t\0;#-/*@{}\u2028\ufeff") | st.characters(exclude_categories=["Cs"]))
 
 
 def columns_in(file, definition):
     """The columns that BigQuery finds in a Parquet file."""
-    fields, _ = read_parquet(file, "file", definition)
+    fields, _ = read_parquet(file, "file", definition, Settings())
     return parse_schema([field.resource for field in fields])
 
 
 @pytest.fixture
 def analyzed(sandbox, cloud):
-    """Type-checks each query that was sent, against the tables of that moment, and gives the kinds of statement."""
+    """Type-checks each query that was sent, against the tables of that moment, and gives the kinds of statement.
+
+    Its arguments are texts that the queries must hold, which show that the test reached the statements it is about.
+    """
     sent, schemas = [], []
 
     def note_schemas():
@@ -54,7 +65,8 @@ def analyzed(sandbox, cloud):
             sent.append(query)
         return query
 
-    def check():
+    def check(*texts):
+        assert [text for text in texts if not any(text in query["query"] for query in sent)] == []
         kinds = set()
         for query, tables in zip(sent, schemas, strict=True):
             files = {
@@ -124,10 +136,33 @@ def test_every_statement_of_a_tables_life_type_checks(analyzed, cloud, jobs):
         relax="select",
     )
     alter_table(jobs(), cloud.bigquery.get_table(specs[0].id), changes)
-    export_table(jobs(), cloud.bigquery.get_table(specs[0].id))
+    for _ in range(2):
+        export_table(jobs(), cloud.bigquery.get_table(specs[0].id), only_if_changed=True)
     drop_table(jobs(), specs[0].id, None)
 
-    assert analyzed() == {"CreateTable", "Insert", "AlterTable", "ExportMetadata", "Drop", "Query"}
+    assert analyzed("FOR SYSTEM_TIME") == {"CreateTable", "Insert", "AlterTable", "ExportMetadata", "Drop", "Query"}
+
+
+def test_the_script_that_undoes_a_create_type_checks(analyzed, sandbox, jobs):
+    rival = "CREATE TABLE lake.rival (id INT64) WITH CONNECTION `us.lake` OPTIONS(storage_uri='gs://lake/t/inner')"
+    sandbox.inject("jobs.get", match="_undo_", call=lambda: sandbox.query(rival))
+    spec = TableSpec.parse(
+        "local",
+        table="lake.t",
+        schema_fields=[{"name": "id", "type": "INT64"}],
+        storage_uri="gs://lake/t",
+        connection="us.lake",
+    )
+    with pytest.raises(Refused, match="dropped again"):
+        create_table(jobs(), spec)
+    assert analyzed() == {"CreateTable", "Assert", "Drop"}
+
+
+def test_the_statements_on_an_external_table_type_check(analyzed, sandbox, cloud, jobs):
+    Writer(sandbox).commit()
+    refresh_table(parse_source(cloud, FOLDER, SourceOptions()), TABLE, RefreshOptions("DEFAULT"), jobs())
+    drop_table(jobs(), TABLE, None)
+    assert analyzed("DROP EXTERNAL TABLE") == {"CreateExternalTable", "Drop"}
 
 
 def test_every_conversion_type_checks_in_every_shape_of_a_load():
@@ -145,7 +180,7 @@ def test_every_script_of_a_load_type_checks(analyzed, sandbox, jobs):
     sql = "WITH a AS (SELECT * FROM `local.lake.t`) SELECT *, @op AS op FROM a; -- end"
     query = {"sql": sql, "query_params": {"op": "c"}}
     recursive = query | {"sql": sql.replace("WITH", "WITH RECURSIVE")}
-    create = {"storage_uri": "gs://lake/t", "biglake_connection_id": "us.lake", "partition_by": "month(day)"}
+    create = PLACE | {"partition_by": "month(day)"}
     merge = {"write_mode": "merge", "merge_keys": "id, day", "merge_order_by": "source.lsn", "delete_when": "op = 'd'"}
 
     def load(runner, arguments):
@@ -163,22 +198,61 @@ def test_every_script_of_a_load_type_checks(analyzed, sandbox, jobs):
     other_month = query | {"sql": "SELECT 2 AS id, DATE '2026-04-01' AS day, @op AS op"}
     load(jobs(clear_of=load(jobs(), other_month)), other_month)
 
-    assert analyzed() >= {
+    assert analyzed("Before it was cleared") >= {
         *("Begin", "Commit", "Rollback", "CreateTable", "Insert", "Update", "Delete", "Merge", "Query"),
-        *("VariableDeclaration", "SingleAssignment", "If", "Raise"),
+        *("VariableDeclaration", "SingleAssignment", "If", "Raise", "ExecuteImmediate"),
     }
+
+
+@pytest.mark.parametrize("partition_by", ["hour(at)", "month(seen)", "day"])
+def test_a_cleared_append_type_checks(analyzed, sandbox, jobs, partition_by):
+    row = {"id_1": 1, "id": 1, "at": datetime(2026, 3, 1, tzinfo=UTC), "seen": datetime(2026, 3, 1)}
+    sandbox.put_parquet("gs://lake/in/day=2026-03-01/a.parquet", [row | {"box": {"lines": [{"tags": ["a"]}]}}])
+    create = PLACE | {"partition_by": partition_by}
+    for source in (
+        {"source_uris": "gs://lake/in/", "create_table": create},
+        {"sql": "SELECT * FROM `local.lake.t` LIMIT 1"},
+    ):
+        run_load(first := jobs(), TABLE, **source)
+        assert not run_load(jobs(clear_of=first), TABLE, **source).changed
+    assert analyzed("Before it was cleared", "SELECT `id_1` FROM") >= {"Insert", "ExecuteImmediate"}
+
+
+def test_the_check_before_new_columns_type_checks(analyzed, sandbox, jobs):
+    run_load(jobs(), TABLE, sql="SELECT 1 AS id", create_table=PLACE)
+    for number, mode in enumerate([{}, {"write_mode": "merge", "merge_keys": "id", "delete_when": "id = 0"}]):
+        files = sandbox.put_parquet(f"gs://lake/in/{number}.parquet", [{"id": 2, f"new{number}": [0.5]}])
+        run_load(jobs(), TABLE, source_uris=files, add_new_columns=True, checks={"positive": "id > 0"}, **mode)
+    assert analyzed("SELECT COUNT(*) FROM (WITH", "ADD COLUMN") >= {"Query", "AlterTable"}
+
+
+def test_the_upkeep_of_a_tables_memory_type_checks(analyzed, sandbox, cloud, jobs):
+    sandbox.put_parquet("gs://lake/in/a.parquet", [{"id": 1, "lsn": 1}])
+    merge = {"write_mode": "merge", "merge_keys": "id", "merge_order_by": "lsn", "delete_when": "id = 2"}
+    feed = merge | {"source_uris": "gs://lake/in/", "only_new_files": True}
+    run_load(jobs(), TABLE, create_table=PLACE, **feed)
+    history = Memory.of(cloud.bigquery.get_table(TABLE)).history
+    sandbox.query(
+        f"INSERT {history.sql} (uri) SELECT CONCAT('gs://old/', n) FROM UNNEST(GENERATE_ARRAY(1, 60000)) AS n"
+    )
+    sandbox.query("ALTER TABLE lake.t ALTER COLUMN lsn SET DATA TYPE NUMERIC")
+    sandbox.put_parquet("gs://lake/in/it's.parquet", [{"id": 2, "lsn": 2}])
+    run_load(jobs(), TABLE, **feed)
+    assert analyzed("WHERE uri BETWEEN", "SET DATA TYPE") >= {"Query", "AlterTable"}
 
 
 def test_the_scripts_of_a_restore_type_check(analyzed, sandbox, jobs):
     sandbox.put_parquet("gs://lake/raw/a.parquet", [{"id": 1, "select": 1, "lines": [{"share": 0.1}]}])
     table, merge = TableId("local", "lake", "t-1"), {"merge_keys": "id", "merge_order_by": "select"}
-    place = {"storage_uri": "gs://lake/t", "biglake_connection_id": "us.lake"}
     feed = {"source_uris": "gs://lake/raw/", "only_new_files": True, "write_mode": "merge", "delete_when": "id = 2"}
-    run_load(jobs(), table, create_table=place, **feed, **merge)
+    run_load(jobs(), table, create_table=PLACE, source_uris="gs://lake/raw/")
+    before_memory = datetime.now(UTC)
+    run_load(jobs(), table, **feed, **merge)
     first, as_of = jobs(), datetime.now(UTC)
     for runner in (first, jobs(clear_of=first)):
         restore_table(runner, table, as_of)
-    assert analyzed() >= {"VariableDeclaration", "Merge", "Drop", "Assert"}
+    restore_table(jobs(), table, before_memory)
+    assert analyzed() >= {"VariableDeclaration", "Merge", "Delete", "Drop", "Assert"}
 
 
 def test_the_statements_on_a_catalog_table_type_check(analyzed, sandbox, cloud, jobs):
@@ -189,10 +263,16 @@ def test_the_statements_on_a_catalog_table_type_check(analyzed, sandbox, cloud, 
     files = sandbox.put_parquet("gs://lake/in/a.parquet", [{"id": 1, "day": date(2026, 3, 1), "price": 0.1}])
     for mode in ({}, {"write_mode": "merge", "merge_keys": "id"}, {"write_mode": "overwrite"}):
         run_load(jobs(), CATALOG_TABLE, source_uris=files, **mode)
+    described = {
+        "schema_fields": [c | {"description": "'"} for c in columns],
+        "description": "New",
+        "labels": {"a": "b"},
+    }
+    create_table(jobs(), TableSpec.parse("local", table=str(CATALOG_TABLE), **shape | described), "evolve")
     changes = Changes.parse(rename=None, add=[{"name": "x", "type": "NUMERIC"}], drop="price", widen=None, relax=None)
     alter_table(jobs(), kind_of(CATALOG_TABLE).get(cloud), changes)
     drop_table(jobs(), CATALOG_TABLE, None)
-    assert analyzed() >= {"CreateTable", "Insert", "Merge", "AlterTable", "Drop"}
+    assert analyzed("`id` SET OPTIONS", "labels=") >= {"CreateTable", "Insert", "Merge", "AlterTable", "Drop"}
 
 
 def test_every_kind_of_value_has_conversions_to_evaluate():
