@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING
 from airflow_iceberg_provider.cloud.parallel import in_background, in_parallel, with_progress
 from airflow_iceberg_provider.jobs.config import Work
 from airflow_iceberg_provider.jobs.runner import JobRunner, StillRunning
+from airflow_iceberg_provider.managed.history import HISTORY, Memory
 from airflow_iceberg_provider.managed.kinds import kind_of
 from airflow_iceberg_provider.model.errors import IcebergError, NotFound
 from airflow_iceberg_provider.model.ids import DatasetId, TableId
@@ -87,10 +88,12 @@ def export_table(
     files = _exports_from(storage, folder, previous) if job else seen
     produced = _produced(job, files, previous) if job else None
     file = produced or files.get(previous)
-    if job and produced and only_if_changed and step == "export":
+    memory = Memory.of(table) if HISTORY in table.labels else None
+    if job and produced and (only_if_changed or memory) and step == "export":
         # A write during the export may be missing from the file, and yet look older than it to the next run.
         table = jobs.cloud.bigquery.get_table(table.id)
-        if job.created <= table.modified < produced.created:
+        lock = memory and jobs.cloud.bigquery.find_table(memory.lock)
+        if any(job.created <= written.modified < produced.created for written in (table, lock) if written):
             log.info("%s was written during its export, so it is exported once more.", table.id)
             return export_table(jobs, table, may_defer=may_defer, step="reexport")
     result = Result(table.id, job.ref.id if job else None, job=job, schema=table.schema)
