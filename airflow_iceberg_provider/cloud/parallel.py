@@ -122,6 +122,21 @@ def in_background(work: Callable[[], Outcome], name: str) -> Future[Outcome]:
     return outcome
 
 
+class ReadAhead(Generic[Item, Outcome]):
+    """A read that may be begun before its outcome is needed. Only the next call gets that outcome, or its error."""
+
+    def __init__(self, read: Callable[[Item], Outcome]) -> None:
+        self._read = read
+        self._begun: dict[Item, Future[Outcome]] = {}
+
+    def begin(self, item: Item) -> None:
+        self._begun[item] = in_background(lambda: self._read(item), "read-ahead")
+
+    def __call__(self, item: Item) -> Outcome:
+        begun = self._begun.pop(item, None)
+        return begun.result() if begun else self._read(item)
+
+
 class ClientPool(Generic[Client]):
     """Lends each thread a client of its own, and builds a new client when none is idle."""
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import threading
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -14,16 +15,19 @@ from google.auth import impersonated_credentials
 from google.auth.credentials import AnonymousCredentials, Credentials
 from google.auth.exceptions import DefaultCredentialsError
 
+from airflow_iceberg_provider.cloud.parallel import ReadAhead
 from airflow_iceberg_provider.cloud.retry import call
 from airflow_iceberg_provider.model.errors import AccessDenied, InvalidArgument, NotFound, Refused
 from airflow_iceberg_provider.model.ids import DatasetId, refuse_secrets
 
 if TYPE_CHECKING:
     from airflow_iceberg_provider.cloud.bigquery import BigQuery
-    from airflow_iceberg_provider.cloud.storage import Storage
+    from airflow_iceberg_provider.cloud.storage import BucketSettings, Storage
 
 _EMULATORS = ("BIGQUERY_EMULATOR_HOST", "STORAGE_EMULATOR_HOST")
 _SCOPES = ["https://www.googleapis.com/auth/cloud-platform"]
+# The two client libraries share modules. Threads that imported them at once could see those half loaded.
+_importing = threading.RLock()
 
 
 @dataclass(frozen=True)
@@ -47,15 +51,21 @@ class Cloud:
 
     @cached_property
     def bigquery(self) -> BigQuery:
-        from airflow_iceberg_provider.cloud.bigquery import BigQuery
+        with _importing:
+            from airflow_iceberg_provider.cloud.bigquery import BigQuery
 
         return BigQuery(self.credentials, self.project)
 
     @cached_property
     def storage(self) -> Storage:
-        from airflow_iceberg_provider.cloud.storage import Storage
+        with _importing:
+            from airflow_iceberg_provider.cloud.storage import Storage
 
         return Storage(self.credentials, self.project)
+
+    @cached_property
+    def bucket_settings(self) -> ReadAhead[str, BucketSettings]:
+        return ReadAhead(self.storage.bucket_settings)
 
     def require_colocated(self, bucket: str, dataset: DatasetId, advice: str, location: str | None = None) -> None:
         """Refuse a bucket that external tables in ``dataset`` cannot read. ``location`` is the dataset's, if known.
@@ -65,7 +75,7 @@ class Cloud:
         if (bucket, dataset) in self._colocated:
             return
         with suppress(AccessDenied, NotFound):
-            settings = self.storage.bucket_settings(bucket)
+            settings = self.bucket_settings(bucket)
             location = location or self.bigquery.dataset_location(dataset)
             if not settings.is_colocated(location):
                 raise Refused(

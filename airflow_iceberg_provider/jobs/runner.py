@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from typing import TYPE_CHECKING
 
-from airflow_iceberg_provider.cloud.parallel import in_background
+from airflow_iceberg_provider.cloud.parallel import ReadAhead
 from airflow_iceberg_provider.cloud.retry import backoff, retry
 from airflow_iceberg_provider.jobs import identity
 from airflow_iceberg_provider.jobs.config import JobOptions, Work
@@ -27,8 +27,6 @@ from airflow_iceberg_provider.model.errors import (
 from airflow_iceberg_provider.model.jobs import Attempt, Job, JobRef, committed_statements
 
 if TYPE_CHECKING:
-    from concurrent.futures import Future
-
     from airflow_iceberg_provider.cloud.bigquery import BigQuery
     from airflow_iceberg_provider.cloud.session import Cloud
 
@@ -93,8 +91,13 @@ class JobRunner:
         self._stopped = self._cancelling = False
         # Each step's jobs by their place in the chain, other tasks' jobs included.
         self._slots: dict[str, list[Job]] = {}
-        self._looked_ahead: dict[JobRef, Future[Job | None]] = {}
+        self._find_job: ReadAhead[JobRef, Job | None] = ReadAhead(lambda ref: cloud.bigquery.find_job(ref))
         self._children: dict[JobRef, list[Job]] = {}
+
+    @property
+    def is_first_start(self) -> bool:
+        """Whether no earlier job of this task is to be expected. Reads for a plan are then not wasted."""
+        return self.attempt.try_number <= 1 and not self.awaited
 
     def run(
         self,
@@ -154,8 +157,7 @@ class JobRunner:
         A job that is submitted in the meantime is still found, because BigQuery refuses its id a second time.
         """
         if location := self.cloud.location or location:
-            ref = self._slot(step, location, 0)
-            self._looked_ahead[ref] = in_background(partial(self.cloud.bigquery.find_job, ref), f"find {ref.id}")
+            self._find_job.begin(self._slot(step, location, 0))
 
     def own_jobs(self, step: str) -> list[Job]:
         """This task instance's jobs for the step, in any state, as ``run`` or ``look_up`` last saw them."""
@@ -227,13 +229,9 @@ class JobRunner:
         """The first id of the step that is not known to be used."""
         return self._slot(step, location, len(self._slots[step]))
 
-    def _find(self, ref: JobRef) -> Job | None:
-        begun = self._looked_ahead.pop(ref, None)
-        return begun.result() if begun else self.cloud.bigquery.find_job(ref)
-
     def _read_new_slots(self, step: str, location: str) -> None:
         slots = self._slots[step]
-        while found := self._find(self._next_slot(step, location)):
+        while found := self._find_job(self._next_slot(step, location)):
             slots.append(found)
             if not identity.is_own(found, slots, self.attempt, self.targets):
                 log.info("Passing over job %s, which is from another environment or for other tables.", str(found.ref))

@@ -51,15 +51,19 @@ _BAD_SQL = "Syntax error|Unrecognized name|No matching signature|Function not fo
 
 
 def load(jobs: JobRunner, table_id: TableId, source: Source, options: LoadOptions) -> Result:
-    """Write the source's rows to the table. The source is read only for a new job, not to adopt an earlier one."""
+    """Write the source's rows to the table. A retry that adopts an earlier job does not need the source."""
     kind = kind_of(table_id)
     kind.refuse(_features(source, options))
+    # A query may read the very table that the task has yet to make.
+    if jobs.is_first_start and not (source.query and options.create_table is not None):
+        source.read_ahead()
+    jobs.look_ahead("write")
 
     # Make the table, if the task asks for that and it is missing.
     created = _create(jobs, table_id, source, options) if options.create_table is not None else Result()
     if created is None:
         return Result(table_id, rows_inserted=0, rows_updated=0, rows_deleted=0, last_write=0)
-    table = kind.writable(kind.get(jobs.cloud))
+    table = kind.writable(created.as_read or kind.get(jobs.cloud))
 
     # Add the new columns, and then write. Only a feed with more new files than one job takes goes round again.
     alters: list[Job] = []

@@ -1,3 +1,4 @@
+import threading
 from contextlib import suppress
 from dataclasses import replace
 
@@ -108,12 +109,12 @@ def test_awaiting_a_query_does_not_put_off_the_deferral(sandbox, jobs, rows):
     assert 0 < max(waits) <= 300
 
 
-def test_a_job_that_is_submitted_after_a_look_ahead_is_still_found(jobs, rows):
-    zombie = jobs()
+def test_a_job_that_is_submitted_after_a_look_ahead_is_still_found(sandbox, jobs, rows):
+    zombie, searched = jobs(), threading.Event()
     retried = jobs(retry_of=zombie)
+    sandbox.inject("jobs.get", after=True, call=searched.set)
     retried.look_ahead("write", "US")
-    for search in retried._looked_ahead.values():
-        assert search.result() is None
+    assert searched.wait(60)
     job_id = insert(zombie).job_id
     assert insert(retried).job_id == job_id
     assert rows() == 1
