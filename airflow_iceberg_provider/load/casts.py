@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -13,7 +12,7 @@ from airflow_iceberg_provider.load.parquet_schema import Field, walk_fields
 from airflow_iceberg_provider.load.schema_mapping import Group, Match, decimal_fits, walk_matches
 from airflow_iceberg_provider.model.errors import Refused
 from airflow_iceberg_provider.model.schema import Column, Schema, walk
-from airflow_iceberg_provider.model.sql import quote_name, quote_string
+from airflow_iceberg_provider.model.sql import is_recursive, quote_name, quote_string
 
 # Begins the message of each check on the data, which tells it from failures that a retry can mend.
 CHECK_FAILED = "Nothing was loaded. "
@@ -38,11 +37,6 @@ def raising(message: str) -> str:
 
 def lossy(column: Column) -> str:
     return f"holds a value that {column.declared_type} cannot keep exactly"
-
-
-def is_recursive(query: str) -> bool:
-    """BigQuery takes WITH RECURSIVE only at the top of a statement, so such a query cannot stand in parentheses."""
-    return bool(re.search(r"(?i)\bRECURSIVE\b", query))
 
 
 def definition_name(number: int) -> str:

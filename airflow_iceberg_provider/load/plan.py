@@ -235,9 +235,7 @@ class _Step:
         if rerun := self._earlier_appends():
             compared, rest = self.source.split(rerun, footers)
             rerun.require_unmasked(self.table)
-            log.info(
-                "Before it was cleared, this task appended %d rows. Only what the table lacks is added.", rerun.rows
-            )
+            log.info("An earlier run of this task appended %d rows. Only what the table lacks is added.", rerun.rows)
         if not footers:
             return None
         stored = tuple(column for column in self.table.schema + new if column.key not in options.ignored)

@@ -13,7 +13,7 @@ from urllib.parse import unquote
 
 from airflow_iceberg_provider.cloud.parallel import ReadAhead
 from airflow_iceberg_provider.jobs.config import PARQUET, Work, named_parameters, query_parameters
-from airflow_iceberg_provider.load.casts import Rows, definition_name, is_recursive
+from airflow_iceberg_provider.load.casts import Rows, definition_name
 from airflow_iceberg_provider.load.files import (
     MAX_FILES,
     Batch,
@@ -54,7 +54,7 @@ from airflow_iceberg_provider.model.errors import (
 )
 from airflow_iceberg_provider.model.ids import TableId
 from airflow_iceberg_provider.model.schema import Column, Schema, by_key
-from airflow_iceberg_provider.model.sql import quote_name, single_query
+from airflow_iceberg_provider.model.sql import is_recursive, quote_name, single_query
 from airflow_iceberg_provider.model.tables import Partitioning, Resource, Table
 
 if TYPE_CHECKING:

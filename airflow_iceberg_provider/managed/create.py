@@ -35,7 +35,7 @@ from airflow_iceberg_provider.model.schema import (
     tagged_like,
     tags_by_path,
 )
-from airflow_iceberg_provider.model.sql import quote_name
+from airflow_iceberg_provider.model.sql import is_recursive, quote_name
 from airflow_iceberg_provider.model.tables import Resource, Table
 from airflow_iceberg_provider.model.uris import GcsUri
 
@@ -174,7 +174,12 @@ class _Create:
         lacks = [f"lacks {wanted[key].name!r}" for key in wanted if key not in found]
         if problems := lacks + [f"has the extra column {found[key].name!r}" for key in found if key not in wanted]:
             raise Refused(f"The query's columns match those of like by name, but it {', and '.join(problems[:20])}.")
-        return f"SELECT {', '.join(quote_name(column.name) for column in wanted.values())} FROM ({self.given.query})"
+        if list(found) == list(wanted):
+            return self.given.query
+        names = ", ".join(quote_name(column.name) for column in wanted.values())
+        if is_recursive(self.given.query):
+            raise Refused(f"A query with WITH RECURSIVE must give its columns in the order of like: {names}.")
+        return f"SELECT {names} FROM ({self.given.query})"
 
     def _query_columns(self) -> Schema:
         query = self.jobs.options.configure(self.given.work(self.given.query or ""))

@@ -104,3 +104,8 @@ def _code(sql: str, *, keep_names: bool) -> str:
         return (" " if match["comment"] else "?") * len(match[0])
 
     return re.sub(_OPAQUE, mask, sql)
+
+
+def is_recursive(query: str) -> bool:
+    """BigQuery takes WITH RECURSIVE only at the top of a statement, so such a query cannot stand in parentheses."""
+    return bool(re.search(r"(?i)\bRECURSIVE\b", query))

@@ -57,6 +57,15 @@ def test_a_query_fills_the_columns_of_like_by_name(sandbox, source, like):
     assert sandbox.query("SELECT * FROM lake.orders") == [{"id": 1, "day": date(2026, 3, 1), "name": "n", "email": "e"}]
 
 
+def test_a_recursive_query_fills_the_columns_of_like_only_in_their_order(sandbox, source, like, table):
+    sql = "WITH RECURSIVE n AS (SELECT 1 AS id UNION ALL SELECT id + 1 FROM n WHERE id < 3) SELECT {} FROM n"
+    rest = "DATE '2026-03-01' AS day, 'n' AS name, 'e' AS email"
+    with pytest.raises(Refused, match="in the order of like: `id`, `day`, `name`, `email`"):
+        like(sql=sql.format(f"{rest}, id"))
+    assert table() is None
+    assert like(sql=sql.format(f"id, {rest}")).rows_inserted == 3
+
+
 def test_a_query_with_other_columns_than_like_makes_no_table(source, like, table):
     with pytest.raises(Refused, match="lacks 'name', and has the extra column 'nick'"):
         like(sql="SELECT id, day, name AS nick, email FROM lake.source")
