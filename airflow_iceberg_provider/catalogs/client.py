@@ -23,6 +23,7 @@ from airflow_iceberg_provider.cloud.parallel import ClientPool, in_background
 from airflow_iceberg_provider.cloud.retry import TIMEOUT, call, retry_on_conflict
 from airflow_iceberg_provider.model.errors import (
     AccessDenied,
+    DamagedMetadata,
     IcebergError,
     InvalidArgument,
     NotFound,
@@ -31,7 +32,7 @@ from airflow_iceberg_provider.model.errors import (
     Unavailable,
 )
 from airflow_iceberg_provider.model.ids import TableId, refuse_secrets
-from airflow_iceberg_provider.model.metadata import DamagedMetadata, Metadata, parse_metadata
+from airflow_iceberg_provider.model.metadata import Metadata, parse_metadata
 from airflow_iceberg_provider.model.uris import is_metadata_file
 
 if TYPE_CHECKING:

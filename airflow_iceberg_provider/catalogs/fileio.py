@@ -25,14 +25,8 @@ from pyiceberg.table import StaticTable, Table
 from pyiceberg.table.metadata import TableMetadataUtil
 
 from airflow_iceberg_provider.cloud.storage import Storage, StoredObject
-from airflow_iceberg_provider.model.errors import NotFound, Refused
-from airflow_iceberg_provider.model.metadata import (
-    DamagedMetadata,
-    Metadata,
-    MetadataParser,
-    check_size,
-    parse_document,
-)
+from airflow_iceberg_provider.model.errors import DamagedMetadata, NotFound, Refused
+from airflow_iceberg_provider.model.metadata import Metadata, MetadataParser, check_size, parse_document
 from airflow_iceberg_provider.model.uris import GcsUri, is_gcs
 
 if TYPE_CHECKING:

@@ -14,7 +14,7 @@ from airflow_iceberg_provider.cli.output import Output, styled
 from airflow_iceberg_provider.cloud.parallel import in_parallel, with_progress
 from airflow_iceberg_provider.external.refresh import plan_refresh
 from airflow_iceberg_provider.external.schema_evolution import exporting_table
-from airflow_iceberg_provider.external.sources import FolderSource, NoMetadata, Source, parse_source
+from airflow_iceberg_provider.external.sources import FolderSource, Source, parse_source
 from airflow_iceberg_provider.external.staleness import Audit, Staleness, check_staleness
 from airflow_iceberg_provider.external.table_state import Pointer, TableState
 from airflow_iceberg_provider.external.warehouse import Warehouse
@@ -30,6 +30,7 @@ from airflow_iceberg_provider.model.errors import (
     AccessDenied,
     IcebergError,
     InvalidArgument,
+    NoMetadata,
     NotFound,
     ServiceError,
     Unavailable,

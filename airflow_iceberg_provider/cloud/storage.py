@@ -15,8 +15,8 @@ from google.cloud.storage import Blob, Client
 
 from airflow_iceberg_provider.cloud.retry import TIMEOUT, Clients, translate
 from airflow_iceberg_provider.model.arguments import text
-from airflow_iceberg_provider.model.errors import AccessDenied, InvalidArgument
-from airflow_iceberg_provider.model.metadata import DamagedMetadata, Metadata, MetadataParser, check_size
+from airflow_iceberg_provider.model.errors import AccessDenied, DamagedMetadata, InvalidArgument
+from airflow_iceberg_provider.model.metadata import Metadata, MetadataParser, check_size
 from airflow_iceberg_provider.model.uris import GcsUri, is_gcs
 
 if TYPE_CHECKING:

@@ -9,8 +9,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from airflow_iceberg_provider.external.table_state import MetadataFile, Pointer
-from airflow_iceberg_provider.model.errors import IcebergError, Refused
-from airflow_iceberg_provider.model.metadata import DamagedMetadata, Metadata
+from airflow_iceberg_provider.model.errors import DamagedMetadata, Refused, VersionTie
+from airflow_iceberg_provider.model.metadata import Metadata
 from airflow_iceberg_provider.model.tables import Table
 from airflow_iceberg_provider.model.uris import Scheme, Version, basename, dirname, is_export
 
@@ -18,10 +18,6 @@ from airflow_iceberg_provider.model.uris import Scheme, Version, basename, dirna
 _FEW = 4
 # A writer that lost a race can still write its file this many seconds after the winner's successor.
 RACE_TIME = 10 * 60
-
-
-class VersionTie(IcebergError):
-    """A folder cannot show which of its files was committed. The error is not permanent, as a commit can settle it."""
 
 
 @dataclass(frozen=True)

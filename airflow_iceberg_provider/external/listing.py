@@ -11,8 +11,7 @@ from airflow_iceberg_provider.cloud.parallel import in_parallel
 from airflow_iceberg_provider.cloud.retry import retry_on_conflict
 from airflow_iceberg_provider.external.current_metadata import Candidate, SourceState, choose, is_passed_over, name_some
 from airflow_iceberg_provider.external.table_state import VERSION, MetadataFile, Pointer, labels_describe
-from airflow_iceberg_provider.model.errors import IcebergError, PreconditionFailed
-from airflow_iceberg_provider.model.metadata import DamagedMetadata
+from airflow_iceberg_provider.model.errors import DamagedMetadata, IcebergError, PreconditionFailed
 from airflow_iceberg_provider.model.uris import STUB, GcsUri, Scheme, Version, dirname, is_metadata_file
 
 if TYPE_CHECKING:

@@ -28,6 +28,7 @@ from airflow_iceberg_provider.jobs.config import Work
 from airflow_iceberg_provider.jobs.runner import JobRunner
 from airflow_iceberg_provider.model.errors import (
     AlreadyExists,
+    DamagedMetadata,
     IcebergError,
     InvalidArgument,
     PreconditionFailed,
@@ -36,7 +37,6 @@ from airflow_iceberg_provider.model.errors import (
 )
 from airflow_iceberg_provider.model.ids import ConnectionId, TableId
 from airflow_iceberg_provider.model.jobs import digest
-from airflow_iceberg_provider.model.metadata import DamagedMetadata
 from airflow_iceberg_provider.model.refresh_options import RefreshOptions
 from airflow_iceberg_provider.model.results import Result
 from airflow_iceberg_provider.model.schema import Schema, missing_tags, rest_fields, tags_by_path, walk

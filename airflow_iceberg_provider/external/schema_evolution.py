@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING
 
 from airflow_iceberg_provider.external.sources import published_file
 from airflow_iceberg_provider.external.table_state import MetadataFile, Pointer, TableState
-from airflow_iceberg_provider.model.errors import AccessDenied, IcebergError, Refused
+from airflow_iceberg_provider.model.errors import AccessDenied, DamagedMetadata, IcebergError, Refused
 from airflow_iceberg_provider.model.ids import TableId
 from airflow_iceberg_provider.model.jobs import digest
-from airflow_iceberg_provider.model.metadata import DamagedMetadata, Field, Fields, parse_fields, stub_owner
+from airflow_iceberg_provider.model.metadata import Field, Fields, parse_fields, stub_owner
 from airflow_iceberg_provider.model.schema import Column, Schema, by_key, is_widening, tags_by_path, walk, with_tags
 from airflow_iceberg_provider.model.tables import MANAGED, Table
 from airflow_iceberg_provider.model.uris import STUB, GcsUri, basename, is_export, is_gcs

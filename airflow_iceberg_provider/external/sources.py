@@ -14,7 +14,6 @@ from airflow_iceberg_provider.catalogs.connection import lakehouse_properties
 from airflow_iceberg_provider.cloud.retry import retry_on_conflict
 from airflow_iceberg_provider.external.current_metadata import (
     SourceState,
-    VersionTie,
     has_same_version,
     is_other_table,
     is_step_back,
@@ -24,14 +23,16 @@ from airflow_iceberg_provider.external.table_state import MetadataFile, Pointer
 from airflow_iceberg_provider.model.arguments import text
 from airflow_iceberg_provider.model.errors import (
     AccessDenied,
+    DamagedMetadata,
     InvalidArgument,
+    NoMetadata,
     NotFound,
     PreconditionFailed,
     Refused,
     Unavailable,
+    VersionTie,
 )
 from airflow_iceberg_provider.model.ids import TableId
-from airflow_iceberg_provider.model.metadata import DamagedMetadata
 from airflow_iceberg_provider.model.refresh_options import SourceOptions
 from airflow_iceberg_provider.model.tables import MANAGED
 from airflow_iceberg_provider.model.uris import (
@@ -55,10 +56,6 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 _MAX_SETTLE_WAITS = 20
-
-
-class NoMetadata(NotFound):
-    """The source has no metadata file."""
 
 
 class SettleTimer:

@@ -14,13 +14,20 @@ from airflow_iceberg_provider.cloud.parallel import Stragglers, in_parallel, wit
 from airflow_iceberg_provider.external.current_metadata import SourceState
 from airflow_iceberg_provider.external.listing import ALL_NAMES, Scope
 from airflow_iceberg_provider.external.refresh import refresh_table
-from airflow_iceberg_provider.external.sources import FolderSource, NoMetadata, Source
+from airflow_iceberg_provider.external.sources import FolderSource, Source
 from airflow_iceberg_provider.external.staleness import audit_in_refresh
 from airflow_iceberg_provider.external.table_state import Pointer
 from airflow_iceberg_provider.model.arguments import text
-from airflow_iceberg_provider.model.errors import IcebergError, InvalidArgument, NotFound, Refused, Unavailable
+from airflow_iceberg_provider.model.errors import (
+    IcebergError,
+    InvalidArgument,
+    NoMetadata,
+    NotFound,
+    Refused,
+    Unavailable,
+    ViewMetadata,
+)
 from airflow_iceberg_provider.model.ids import DatasetId, TableId
-from airflow_iceberg_provider.model.metadata import ViewMetadata
 from airflow_iceberg_provider.model.refresh_options import RefreshOptions, SourceOptions, WarehouseOptions
 from airflow_iceberg_provider.model.results import DatasetResult, Result, Selection, summarize
 from airflow_iceberg_provider.model.tables import EXTERNAL, Resource

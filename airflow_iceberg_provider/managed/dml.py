@@ -12,7 +12,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from airflow_iceberg_provider.jobs import identity
-from airflow_iceberg_provider.jobs.config import Work, query_parameters
+from airflow_iceberg_provider.jobs.config import Work, named_parameters, query_parameters
 from airflow_iceberg_provider.jobs.runner import JobRunner
 from airflow_iceberg_provider.managed.export import export_step, with_own_export
 from airflow_iceberg_provider.managed.kinds import kind_of
@@ -45,7 +45,7 @@ _UNPROVEN = "iceberg-unproven"
 def run_sql(jobs: JobRunner, sql: str, params: object, table: TableId | None, *, exports: bool = False) -> Result:
     """Run ``sql`` as the task's write. ``exports`` says that the caller goes on to export the result's tables."""
     parameters = query_parameters(params)
-    work = Work.query(sql, parameterMode="NAMED", queryParameters=parameters) if parameters else Work.query(sql)
+    work = Work.query(sql, **named_parameters(parameters))
     jobs.targets = _targets(jobs, work, table)
     if exports:
         jobs.notes[EXPORTS] = work.digest

@@ -14,10 +14,9 @@ from airflow_iceberg_provider.jobs.config import Work
 from airflow_iceberg_provider.jobs.runner import JobRunner, StillRunning
 from airflow_iceberg_provider.managed.history import HISTORY, Memory
 from airflow_iceberg_provider.managed.kinds import kind_of
-from airflow_iceberg_provider.model.errors import IcebergError, NotFound
+from airflow_iceberg_provider.model.errors import DamagedMetadata, IcebergError, NotFound
 from airflow_iceberg_provider.model.ids import DatasetId, TableId
 from airflow_iceberg_provider.model.jobs import Job, JobRef, digest
-from airflow_iceberg_provider.model.metadata import DamagedMetadata
 from airflow_iceberg_provider.model.results import DatasetResult, Result, Selection, summarize
 from airflow_iceberg_provider.model.schema import tags_by_path
 from airflow_iceberg_provider.model.sql import quote_name

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, cast
 
-from airflow_iceberg_provider.jobs.config import Work, query_parameters
+from airflow_iceberg_provider.jobs.config import Work, named_parameters, query_parameters
 from airflow_iceberg_provider.managed import history
 from airflow_iceberg_provider.managed.alter import Changes, table_options
 from airflow_iceberg_provider.managed.kinds import kind_of
@@ -163,8 +163,7 @@ class TableSpec:
 
     def work(self, sql: str, notes: Mapping[str, str] | None = None) -> Work:
         """The job for ``sql``, with the parameters of the query that it may hold."""
-        named = {"parameterMode": "NAMED", "queryParameters": list(self.parameters)} if self.parameters else {}
-        return Work.query(sql, notes, **named)
+        return Work.query(sql, notes, **named_parameters(self.parameters))
 
     def check(self) -> None:
         """Refuse columns, partitioning and clustering that a managed table cannot have."""

@@ -110,3 +110,19 @@ class AccessDenied(ServiceError):
 
 class Unavailable(ServiceError):
     """No answer after several tries. A write may or may not have taken effect."""
+
+
+class DamagedMetadata(IcebergError):
+    """A metadata file cannot be read. The error is not permanent, because the writer's next commit can mend it."""
+
+
+class ViewMetadata(DamagedMetadata):
+    """The file describes an Iceberg view, whose files are named like a table's."""
+
+
+class NoMetadata(NotFound):
+    """The source has no metadata file."""
+
+
+class VersionTie(IcebergError):
+    """A folder cannot show which of its files was committed. The error is not permanent, as a commit can settle it."""

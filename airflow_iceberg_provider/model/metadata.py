@@ -22,7 +22,7 @@ from typing import Any
 
 import ijson
 
-from airflow_iceberg_provider.model.errors import IcebergError, Refused
+from airflow_iceberg_provider.model.errors import DamagedMetadata, IcebergError, Refused, ViewMetadata
 from airflow_iceberg_provider.model.ids import TableId
 from airflow_iceberg_provider.model.uris import STUB
 
@@ -54,14 +54,6 @@ _TYPES = {
     "string": "STRING",
     **dict.fromkeys(("uuid", "fixed", "binary"), "BYTES"),
 }
-
-
-class DamagedMetadata(IcebergError):
-    """A metadata file cannot be read. The error is not permanent, because the writer's next commit can mend it."""
-
-
-class ViewMetadata(DamagedMetadata):
-    """The file describes an Iceberg view, whose files are named like a table's."""
 
 
 @dataclass(frozen=True)

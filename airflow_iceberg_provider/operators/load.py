@@ -100,7 +100,7 @@ class BigQueryIcebergLoadParquetOperator(BigQueryIcebergLoadOperator):
     :param ignore_columns: Columns that are not stored. ``delete_when`` and ``checks`` can still read them.
     :param checks: SQL conditions by name. A row for which one is false or NULL fails the load.
     :param add_new_columns: Add the columns that the source has and the table lacks, instead of failing.
-    :param create_table: Arguments of the create operator, to make the table if it is missing and else verify it.
+    :param create_table: Its place and settings, named as in the create operator. A table that exists is verified.
     :param on_empty: ``fail``, ``skip`` or ``succeed`` when no file matches, or when an overwrite has no rows.
     :param on_rerun: What an append does after a clear. ``compare`` adds only what the table lacks, or fails if it
         cannot tell. ``append`` adds every row again.
@@ -180,7 +180,7 @@ class BigQueryIcebergLoadQueryOperator(BigQueryIcebergLoadOperator, BigQueryIceb
     :param ignore_columns: Columns that are not stored. ``delete_when`` and ``checks`` can still read them.
     :param checks: SQL conditions by name. A row for which one is false or NULL fails the load.
     :param add_new_columns: Add the columns that the source has and the table lacks, instead of failing.
-    :param create_table: Arguments of the create operator, to make the table if it is missing and else verify it.
+    :param create_table: Its place and settings, named as in the create operator. A table that exists is verified.
     :param on_empty: ``fail``, ``skip`` or ``succeed`` when the query gives no rows. Only an overwrite fails.
     :param on_rerun: What an append does after a clear. ``compare`` adds only what the table lacks, or fails if it
         cannot tell. ``append`` adds every row again.

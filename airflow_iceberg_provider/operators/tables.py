@@ -115,7 +115,8 @@ class BigQueryIcebergCreateTableOperator(BigQueryIcebergSQLOperator):
         missing = [name for name in ("storage_uri", "biglake_connection_id") if values.get(name, "") is None]
         if missing and "table" in values and not TableId.if_in_catalog(values["table"]):
             raise InvalidArgument(
-                f"A managed table needs {' and '.join(missing)}. Only project.catalog.namespace.table does without."
+                f"A managed table needs {' and '.join(missing)}. For a table in a Lakehouse catalog, which needs "
+                "neither, name it as project.catalog.namespace.table."
             )
 
     def may_be_empty(self, name: str, value: Any) -> bool:

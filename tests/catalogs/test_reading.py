@@ -7,8 +7,7 @@ from google.cloud import bigquery
 
 from airflow_iceberg_provider.catalogs import fileio
 from airflow_iceberg_provider.hooks import BigQueryIcebergHook
-from airflow_iceberg_provider.model.errors import AccessDenied, NotFound, Refused
-from airflow_iceberg_provider.model.metadata import DamagedMetadata
+from airflow_iceberg_provider.model.errors import AccessDenied, DamagedMetadata, NotFound, Refused
 from tests.support.identities import KEY_HOLDER, add_key_connection
 
 

@@ -11,8 +11,7 @@ from pyiceberg.io.pyarrow import PyArrowFile
 
 from airflow_iceberg_provider.catalogs import fileio
 from airflow_iceberg_provider.catalogs.client import Catalog
-from airflow_iceberg_provider.model.errors import InvalidArgument, NotFound
-from airflow_iceberg_provider.model.metadata import DamagedMetadata
+from airflow_iceberg_provider.model.errors import DamagedMetadata, InvalidArgument, NotFound
 from airflow_iceberg_provider.operators import BigQueryIcebergRefreshTableOperator as Refresh
 
 ROWS = pa.table({"id": [1, 2]})

@@ -71,7 +71,8 @@ class WriteFaults:
         elif kind == "failed job":
             sandbox.fail_jobs(*draw.choice(_JOB_ERRORS), match=write.key)
         elif kind in REQUEST_FAULTS:
-            stage.inject(kind, INSERT if kind == "lost response" else draw.choice((INSERT, POLL)), own, draw)
+            operations = (INSERT,) if kind == "lost response" else (INSERT, INSERT, POLL, "jobs.get")
+            stage.inject(kind, draw.choice(operations), own, draw)
         elif kind == "404 after 409":
             stage.inject("lost response", INSERT, own, draw)
             stage.inject(kind, "jobs.get", after_conflict, draw, times=draw.randint(1, 2))

@@ -6,9 +6,8 @@ import re
 
 import pytest
 
-from airflow_iceberg_provider.external.current_metadata import VersionTie
 from airflow_iceberg_provider.model import metadata
-from airflow_iceberg_provider.model.errors import NotFound, Refused
+from airflow_iceberg_provider.model.errors import NotFound, Refused, VersionTie
 from airflow_iceberg_provider.model.uris import Version
 from tests.external.writers import FOLDER, NAMES
 

@@ -7,8 +7,7 @@ import pytest
 
 from airflow_iceberg_provider.cloud import retry
 from airflow_iceberg_provider.external import listing
-from airflow_iceberg_provider.external.current_metadata import VersionTie
-from airflow_iceberg_provider.external.sources import NoMetadata
+from airflow_iceberg_provider.model.errors import NoMetadata, VersionTie
 
 
 class World:

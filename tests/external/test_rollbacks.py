@@ -3,7 +3,8 @@
 import pyarrow as pa
 import pytest
 
-from airflow_iceberg_provider.external.current_metadata import RACE_TIME, VersionTie
+from airflow_iceberg_provider.external.current_metadata import RACE_TIME
+from airflow_iceberg_provider.model.errors import VersionTie
 
 
 @pytest.fixture

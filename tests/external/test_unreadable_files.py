@@ -10,8 +10,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from airflow_iceberg_provider.model.errors import IcebergError, Refused
-from airflow_iceberg_provider.model.metadata import DamagedMetadata, MetadataParser, parse_fields, parse_metadata
+from airflow_iceberg_provider.model.errors import DamagedMetadata, IcebergError, Refused
+from airflow_iceberg_provider.model.metadata import MetadataParser, parse_fields, parse_metadata
 from tests.external.writers import FOLDER, Writer, field, struct
 
 MANIFESTS = f"{FOLDER}/metadata/snap-7.avro"
