@@ -190,3 +190,9 @@ def test_only_a_standard_table_can_be_a_querys_destination(sandbox, query):
     assert sandbox.query("SELECT * FROM lake.plain") == [{"a": 1}]
     with pytest.raises(exceptions.BadRequest, match="cannot be the destination"):
         query("SELECT 1 a", QueryJobConfig(destination="local.lake.t")).result()
+
+
+def test_only_a_script_is_charged_for_its_further_statements(sandbox, client):
+    sandbox.bigquery.statement_seconds = 600
+    single, script = client.query("SELECT 1"), client.query("SELECT 1; SELECT 2")
+    assert (single.done(), script.done()) == (True, False)

@@ -109,6 +109,8 @@ class Jobs:
     def submit(self, resource: Resource, upload: bytes | None) -> Resource:
         """The reply is the job as it was before it ran, so that clients must poll for it."""
         job, seconds = Job(resource), self._settings.job_seconds
+        if self._settings.statement_seconds and (script := _script(resource)):
+            seconds += self._settings.statement_seconds * (len(script) - 1)
         job.progress = self._runner.run(resource, upload, partial(self._run_child, job))
         with self._changed:
             if job.key in self._by_key:
@@ -119,7 +121,7 @@ class Jobs:
             if (hold := next((match for match in self.holds if match in text), None)) is not None:
                 self.holds.remove(hold)
                 seconds = math.inf
-        if seconds and _commits(resource):
+        if seconds and (script := _script(resource)) and script.has_commit:
             with self._runner.lock:
                 self._advance(job)
         timeout = int(resource["configuration"].get("jobTimeoutMs") or 0) / 1000
@@ -278,11 +280,12 @@ def _stopped(why: str) -> ApiError:
     return ApiError(499, "stopped", f"Job execution was cancelled: {why}")
 
 
-def _commits(resource: Resource) -> bool:
+def _script(resource: Resource) -> Script | None:
+    """The job's SQL, if it has any that can be parsed."""
     try:
-        return Script(resource["configuration"].get("query", {}).get("query", "")).has_commit
+        return Script(resource["configuration"].get("query", {}).get("query", ""))
     except ApiError:
-        return False
+        return None
 
 
 def _job_error(error: Exception) -> ApiError:

@@ -52,6 +52,9 @@ class Script:
         if not self._steps:
             raise self._tokens.unexpected()
 
+    def __len__(self) -> int:
+        return len(self._steps)
+
     @property
     def is_single(self) -> bool:
         first = self._steps[0]

@@ -9,6 +9,8 @@ from dataclasses import dataclass
 class Settings:
     # A job stays unfinished this long, and takes effect at its end.
     job_seconds: float = 0
+    # A script lasts this much longer for each statement after its first. A block or an IF counts as one.
+    statement_seconds: float = 0
     # A job that was asked to stop succeeds all the same.
     ignore_cancels: bool = False
     # So many updates of one table in so many seconds; ten times as many when it is partitioned.
