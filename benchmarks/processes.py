@@ -103,6 +103,7 @@ def _start(folder, latency, job_seconds):
     _sandbox.create_dataset("lake")
     _sandbox.create_connection(CONNECTION)
     _sandbox.latency, _sandbox.job_seconds = latency, job_seconds
+    _sandbox.bigquery.statement_seconds = job_seconds
     _sandbox.quotas = True
 
 

@@ -1,6 +1,6 @@
 """What both sides of every row share."""
 
-# Seconds that the sandbox adds to each request, and that each job lasts.
+# Seconds that the sandbox adds to each request, and that each job or statement of a script lasts.
 LATENCY = 0.05
 JOB_SECONDS = 1
 

@@ -5,12 +5,14 @@ from datetime import UTC, datetime
 from types import SimpleNamespace
 
 
-def execute(operator, **arguments):
-    """Run the operator class as the first try of a new run, and give what it returned."""
+def execute(operator, clears=0, **arguments):
+    """Run the operator class in a new run, and again after each of `clears` clears. Give what it returned last."""
     from airflow.sdk import DAG
 
     task = operator(task_id="task", dag=DAG("benchmark"), **arguments)
-    instance = SimpleNamespace(
-        dag_id=task.dag_id, task_id=task.task_id, run_id=uuid.uuid4().hex, map_index=-1, try_number=1, max_tries=0
-    )
-    return task.execute({"ti": instance, "dag_run": SimpleNamespace(start_date=datetime.now(UTC))})
+    instance = {"dag_id": task.dag_id, "task_id": task.task_id, "run_id": uuid.uuid4().hex, "map_index": -1}
+    run = SimpleNamespace(start_date=datetime.now(UTC))
+    for earlier in range(clears + 1):
+        ti = SimpleNamespace(**instance, try_number=earlier + 1, max_tries=earlier)
+        result = task.execute({"ti": ti, "dag_run": run})
+    return result

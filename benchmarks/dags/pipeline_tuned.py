@@ -2,9 +2,7 @@
 
 from airflow.sdk import DAG
 
-from benchmarks.dags.stock_tasks import ARGUMENTS, CREATE, export, merge, query
-
-FILES = {"files": {"sourceFormat": "PARQUET", "sourceUris": ["gs://raw/orders/*.parquet"]}}
+from benchmarks.dags.stock_tasks import ARGUMENTS, CREATE, EXPORT, FILES, merge_sql, query
 
 with DAG("pipeline_tuned", default_args=ARGUMENTS):
-    query("create", CREATE) >> merge("files", tableDefinitions=FILES) >> export()
+    query("create", CREATE) >> query("merge", merge_sql("files"), tableDefinitions=FILES) >> query("export", EXPORT)

@@ -4,7 +4,7 @@ from airflow.providers.google.cloud.operators.bigquery import BigQueryDeleteTabl
 from airflow.providers.google.cloud.transfers.gcs_to_bigquery import GCSToBigQueryOperator
 from airflow.sdk import DAG
 
-from benchmarks.dags.stock_tasks import ARGUMENTS, CREATE, TABLE, export, merge, query
+from benchmarks.dags.stock_tasks import ARGUMENTS, CREATE, EXPORT, TABLE, merge_sql, query
 from benchmarks.settings import PROJECT
 
 STAGING = f"{PROJECT}.{TABLE}_staging"
@@ -19,4 +19,4 @@ with DAG("pipeline_usual", default_args=ARGUMENTS):
         write_disposition="WRITE_TRUNCATE",
     )
     drop = BigQueryDeleteTableOperator(task_id="drop", deletion_dataset_table=STAGING)
-    query("create", CREATE) >> stage >> merge(f"`{STAGING}`") >> export() >> drop
+    query("create", CREATE) >> stage >> query("merge", merge_sql(f"`{STAGING}`")) >> query("export", EXPORT) >> drop

@@ -10,6 +10,8 @@ CREATE = f"""
     CREATE TABLE IF NOT EXISTS {TABLE} (id INT64, status STRING) WITH CONNECTION `{CONNECTION}`
     OPTIONS (file_format = 'PARQUET', table_format = 'ICEBERG', storage_uri = 'gs://lake/{{{{ dag_run.conf.table }}}}')
 """
+EXPORT = f"EXPORT TABLE METADATA FROM {TABLE}"
+FILES = {"files": {"sourceFormat": "PARQUET", "sourceUris": ["gs://raw/orders/*.parquet"]}}
 
 
 def query(task_id, sql, **settings):
@@ -17,14 +19,9 @@ def query(task_id, sql, **settings):
     return BigQueryInsertJobOperator(task_id=task_id, configuration=configuration)
 
 
-def merge(source, **settings):
-    sql = f"""
+def merge_sql(source):
+    return f"""
         MERGE {TABLE} AS T USING {source} AS S ON T.id = S.id
         WHEN MATCHED THEN UPDATE SET status = S.status
         WHEN NOT MATCHED THEN INSERT (id, status) VALUES (S.id, S.status)
     """
-    return query("merge", sql, **settings)
-
-
-def export():
-    return query("export", f"EXPORT TABLE METADATA FROM {TABLE}")

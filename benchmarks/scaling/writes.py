@@ -2,11 +2,11 @@
 
 import time
 import uuid
-from datetime import UTC, datetime
+from datetime import UTC, date, datetime, timedelta
 
 from benchmarks import histories, tables
 from benchmarks.scaling.steps import Hook, Reopen, Task
-from benchmarks.settings import CONNECTION
+from benchmarks.settings import CONNECTION, PROJECT
 
 
 def fields(count, prefix="column"):
@@ -89,6 +89,70 @@ def merge_columns(sandbox, dataset, columns):
 def merge_rows(sandbox, dataset, rows):
     steps = load(sandbox, dataset, rows=rows, write_mode="merge", merge_keys="column_0")
     return [*steps, Task(steps[-1].name, **steps[-1].options).giving(rows_updated=rows)]
+
+
+def feed(dataset, **arguments):
+    """A change feed with every feature, which makes its own table."""
+    table = {"storage_uri": tables.folder(f"{dataset}.t"), "biglake_connection_id": CONNECTION}
+    changes = {"merge_keys": "id", "merge_order_by": "lsn", "delete_when": "op = 'd'", "ignore_columns": "op"}
+    rest = {"only_new_files": True, "checks": {"known": "op IN ('u', 'd')"}, "create_table": table, **arguments}
+    source = f"gs://raw/{dataset}/"
+    return Task("LoadParquetOperator", table=f"{dataset}.t", source_uris=source, write_mode="merge", **changes, **rest)
+
+
+def put_changes(sandbox, dataset, name, ids, op="u", lsn=1, columns=0):
+    values = {"id": list(ids), "lsn": [lsn] * len(ids), "op": [op] * len(ids)}
+    sandbox.put_parquet(
+        f"gs://raw/{dataset}/{name}.parquet", values | {field["name"]: values["id"] for field in fields(columns)}
+    )
+
+
+def feed_files(sandbox, dataset, files):
+    for number in range(files):
+        put_changes(sandbox, dataset, number, [number])
+    return [feed(dataset, export_metadata=True).giving(rows_inserted=files)]
+
+
+def feed_columns(sandbox, dataset, columns):
+    put_changes(sandbox, dataset, "wide", range(10), columns=columns)
+    return [feed(dataset, add_new_columns=True).giving(rows_inserted=10)]
+
+
+def feed_past_tombstones(sandbox, dataset, keys):
+    """Every key is deleted first. Of the late rows, only the one whose key has no tombstone may land."""
+    put_changes(sandbox, dataset, "deletes", range(keys), "d", lsn=2)
+    put_changes(sandbox, dataset, "late", range(keys + 1))
+    return [feed(dataset, exclude_files="*late*"), feed(dataset).giving(rows_inserted=1)]
+
+
+def idle_feed(sandbox, dataset, files):
+    return [*feed_files(sandbox, dataset, files), feed(dataset, export_metadata=True).giving(changed=False)]
+
+
+def overwrite_partitions(sandbox, dataset, days):
+    for number in range(days):
+        sandbox.put_parquet(f"gs://raw/{dataset}/day={date(2020, 1, 1) + timedelta(number)}/0.parquet", [{"id": 1}])
+    columns = [{"name": "id", "type": "INT64"}, {"name": "day", "type": "DATE"}]
+    files = {"table": f"{dataset}.t", "source_uris": f"gs://raw/{dataset}/", "write_mode": "overwrite_partitions"}
+    first, again = Task("LoadParquetOperator", **files), Task("LoadParquetOperator", **files)
+    return [create(dataset, schema_fields=columns, partition_by="day"), first, again.giving(rows_deleted=days)]
+
+
+def cleared_append(sandbox, dataset, files):
+    made, append = load(sandbox, dataset, files)
+    return [made, Task(append.name, clears=1, **append.options).giving(changed=False)]
+
+
+def create_like(sandbox, dataset, columns):
+    sandbox.query(f"CREATE TABLE {dataset}.model AS {one_row(columns)}")
+    return [create(dataset, like=f"{dataset}.model")]
+
+
+def catalog_merge(sandbox, dataset, rows):
+    sandbox.catalog(dataset, f"gs://lake/{dataset}")
+    sql = f"SELECT id FROM UNNEST(GENERATE_ARRAY(1, {rows})) AS id"
+    merge = {"sql": sql, "write_mode": "merge", "merge_keys": "id", "create_table": {}}
+    return [Task("LoadQueryOperator", table=f"{PROJECT}.{dataset}.shop.t", **merge).giving(rows_inserted=rows)]
 
 
 def query_columns(sandbox, dataset, columns):
@@ -181,6 +245,7 @@ CASES = (
     ("Create", 500, "columns", create_wide),
     ("Create from Parquet", 50, "files", create_from_files),
     ("Create in a dataset of new tables", 50, "tables", create_among),
+    ("Create, `like`", 200, "columns", create_like),
     ("Create, `evolve`", 500, "columns", evolve),
     ("Alter three tenths of the columns", 500, "columns", alter),
     ("Load, append", 50, "files", append_files),
@@ -189,6 +254,13 @@ CASES = (
     ("Load, overwrite", 50, "files", overwrite_files),
     ("Load, merge", 200, "columns", merge_columns),
     ("Load, merge", 50_000, "rows", merge_rows),
+    ("Load, overwrite partitions", 50, "days", overwrite_partitions),
+    ("Load, append, and again after a clear", 50, "files", cleared_append),
+    ("Change feed, the first run", 50, "files", feed_files),
+    ("Change feed, the first run", 100, "columns", feed_columns),
+    ("Change feed, late rows of deleted keys", 20_000, "keys", feed_past_tombstones),
+    ("Change feed, nothing new", 50, "files", idle_feed),
+    ("Load a query into a new catalog table", 50_000, "rows", catalog_merge),
     ("Load a query, append", 200, "columns", query_columns),
     ("Load a query, overwrite", 50_000, "rows", query_rows),
     ("Restore", 50_000, "rows", restore_rows),
