@@ -7,10 +7,11 @@ from cryptography.hazmat.primitives.asymmetric import rsa
 from cryptography.hazmat.primitives.serialization import Encoding, NoEncryption, PrivateFormat
 
 from tests.chaos.checks import leaks
-from tests.support.cluster import AIRFLOW_3
+from tests.support.cluster import AIRFLOW_3, AIRFLOW_3_4
 
 EMAIL = "chaos@local.iam.gserviceaccount.com"
-_TABLES = ("xcom", "trigger", "task_instance", "rendered_task_instance_fields", "serialized_dag", "log")
+_TASK_DATA = ("xcom_v2", "rtif_v2") if AIRFLOW_3_4 else ("xcom", "rendered_task_instance_fields")
+_TABLES = (*_TASK_DATA, "trigger", "task_instance", "serialized_dag", "log")
 
 
 class Credentials:

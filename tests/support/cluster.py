@@ -30,6 +30,13 @@ from tests.support.postgres import free_port, postgres
 
 AIRFLOW_VERSION = version("apache-airflow")
 AIRFLOW_3 = not AIRFLOW_VERSION.startswith("2.")
+AIRFLOW_3_4 = tuple(map(int, AIRFLOW_VERSION.split(".")[:2])) >= (3, 4)
+
+# Airflow 3.4 keeps the rows of earlier tries, and ties each XCom to its try. In a loop, `map_index` is the iteration.
+_TASKS, _XCOMS = "task_instance", "xcom"
+if AIRFLOW_3_4:
+    _TASKS = "(SELECT *, region_index AS map_index FROM task_instance WHERE working_set) AS task"
+    _XCOMS = f"xcom_v2 JOIN {_TASKS} ON task.id = task_instance_id"
 
 # A log server cannot be told to listen on loopback alone.
 COMMANDS = {
@@ -177,10 +184,10 @@ class Cluster:
 
     def tasks(self, **where):
         columns = "dag_id, run_id, task_id, map_index, state, try_number, max_tries, pid, start_date, end_date"
-        return self._select(f"{columns}, trigger_id", "task_instance", where)
+        return self._select(f"{columns}, trigger_id", _TASKS, where)
 
     def xcoms(self, **where):
-        rows = self._select("dag_id, run_id, task_id, map_index, key, value", "xcom", where)
+        rows = self._select("dag_id, run_id, task_id, map_index, key, value", _XCOMS, where)
         return rows if AIRFLOW_3 else [row._replace(value=json.loads(bytes(row.value))) for row in rows]
 
     def wait(self, condition, timeout=120, what="a condition", pause=0.1):
