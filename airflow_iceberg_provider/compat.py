@@ -1,4 +1,4 @@
-"""What differs between Airflow 2 and Airflow 3 for a task or a trigger."""
+"""What differs between versions of Airflow for a task or a trigger."""
 
 from __future__ import annotations
 
@@ -10,6 +10,8 @@ from airflow.providers.common.compat import sdk
 from airflow.providers.common.compat.sdk import conf
 
 AIRFLOW_3 = not airflow_version.startswith("2.")
+# Airflow 3.4 adds loops, and keeps a row for each try of a task instance.
+AIRFLOW_3_4 = tuple(map(int, airflow_version.split(".")[:2])) >= (3, 4)
 # Airflow 3 asks the operator that has just run for its links. Airflow 2 asks in the web server, which has only XCom.
 LINKS_NEED_XCOM = not AIRFLOW_3
 
@@ -45,6 +47,16 @@ def previous_run(task_instance: Any, dag_run: Any) -> Any:
     return find and (find() if AIRFLOW_3 else find(dag_run))
 
 
+def loop_position(task_instance: Any) -> tuple[int, int]:
+    """Return the iteration and the trajectory of the loop that the task runs in. Outside a loop both are 1.
+
+    Clearing the gate that ends an iteration discards the later iterations. Airflow makes them anew in the next
+    trajectory. Loops cannot be nested, or lie inside a mapped task group.
+    """
+    loop = getattr(task_instance, "loop", None)
+    return (loop.index, loop.trajectory) if loop else (1, 1)
+
+
 def stored_state(context: Any) -> tuple[str | None, bool]:
     """Return the state that Airflow holds for this task instance, and whether that state belongs to a later try."""
     ti, is_later_try = context["ti"], False
@@ -62,6 +74,10 @@ def stored_state(context: Any) -> tuple[str | None, bool]:
         except (AirflowRuntimeError, ServerResponseError):
             # A worker gets the refusal as the first of these, and a test run as the second.
             is_later_try = True
+    if getattr(ti, "loop", None):
+        # Airflow gives the state of a loop's latest iteration only, which may be another one. But from 3.4 on, a try
+        # that is reset or retried is replaced at once, so the store's answer is enough.
+        return ("scheduled" if is_later_try else "running"), is_later_try
     states = ti.get_task_states(ti.dag_id, ti.map_index, [ti.task_id], run_ids=[ti.run_id])
     (state,) = states[ti.run_id].values()
     return state, is_later_try

@@ -18,7 +18,9 @@ from airflow_iceberg_provider.model.jobs import Attempt
 log = logging.getLogger(__name__)
 
 # A test run lives in one process. Its first try gets a random deployment name, which its retries keep.
-_test_runs: dict[tuple[str, str, str, int], str] = {}
+_test_runs: dict[tuple[object, ...], str] = {}
+# More tries than any task instance has. It shows in jobs' labels, so it must never change.
+_TRIES_PER_TRAJECTORY = 1_000_000
 
 
 def current_attempt(context: Any, *, resumed: bool = False) -> Attempt:
@@ -29,12 +31,17 @@ def current_attempt(context: Any, *, resumed: bool = False) -> Attempt:
     deployment = composer or compat.base_url().rstrip("/")
     project = os.environ.get("GCP_PROJECT") or os.environ.get("GOOGLE_CLOUD_PROJECT", "")
     environment = f"{project}/{os.environ.get('COMPOSER_LOCATION', '')}/{composer}" if composer else ""
+    iteration, trajectory = compat.loop_position(ti)
     if compat.is_test_run(ti, run):
-        if instance not in _test_runs or (ti.try_number <= 1 and not resumed):
-            _test_runs[instance] = uuid.uuid4().hex
-        deployment = _test_runs[instance]
+        key = (*instance, iteration)
+        if key not in _test_runs or (ti.try_number <= 1 and not resumed):
+            _test_runs[key] = uuid.uuid4().hex
+        deployment = _test_runs[key]
     run_start = round(run.start_date.timestamp() * 1e6) if run.start_date else 0
-    return Attempt(deployment, *instance, run_start, ti.max_tries, ti.try_number, environment)
+    # A new trajectory counts its tries from 1 again. They are numbered after the old ones, as after any other clear.
+    earlier = (trajectory - 1) * _TRIES_PER_TRAJECTORY
+    max_tries, try_number = earlier + ti.max_tries, earlier + ti.try_number
+    return Attempt(deployment, *instance, run_start, max_tries, try_number, environment, iteration)
 
 
 # Airflow 3 follows its SIGTERM with SIGKILL after five seconds, and a cancellation must still fit in.

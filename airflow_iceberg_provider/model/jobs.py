@@ -138,10 +138,13 @@ class Attempt:
     map_index: int
     # The DAG run's start, in microseconds since the epoch.
     run_start: int
+    # Both go on rising where Airflow starts them again for an iteration of a loop. See ``current_attempt``.
     max_tries: int
     try_number: int
     # The Composer environment's project, location and name. Its name alone is the deployment.
     environment: str = ""
+    # Airflow counts a loop's iterations from 1. A task outside a loop has only that one.
+    iteration: int = 1
 
     @classmethod
     def unique(cls, purpose: str) -> Attempt:
@@ -151,7 +154,8 @@ class Attempt:
     @property
     def digest(self) -> str:
         """The same for every try of the task instance, cleared or not."""
-        return digest(self.deployment, self.dag_id, self.run_id, self.task_id, self.map_index)
+        instance = (self.deployment, self.dag_id, self.run_id, self.task_id, self.map_index)
+        return digest(*instance) if self.iteration == 1 else digest(*instance, self.iteration)
 
     @property
     def generation(self) -> tuple[int, int]:

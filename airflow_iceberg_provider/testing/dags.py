@@ -15,7 +15,7 @@ from airflow.models import xcom
 from airflow.utils import db
 from airflow.utils.session import create_session
 
-from airflow_iceberg_provider.compat import AIRFLOW_3
+from airflow_iceberg_provider.compat import AIRFLOW_3, AIRFLOW_3_4
 
 
 @dataclass
@@ -44,7 +44,8 @@ def run_dag(
     """Run ``dag.test(**options)`` on the database of ``AIRFLOW_HOME``. Deferred tasks run; asset watchers do not.
 
     :param check: Raise ``DagRunFailed`` if a task fails.
-    :return: Each task by its id. A mapped task has one entry for each index, named ``id[index]``.
+    :return: Each task by its id. A mapped task has one entry for each index, named ``id[index]``. A task in a loop
+        has one for each iteration, named ``id#iteration``, or ``id#iteration[index]`` if it is also mapped.
     """
     _create_database()
     if logical_date:
@@ -58,10 +59,10 @@ def run_dag(
         listeners.unregister(errors)
     tasks = {}
     for ti in run.get_task_instances():
-        name = _name(ti.task_id, ti.map_index)
-        tasks[name] = TaskRun(ti.state and str(ti.state), ti.try_number, errors=errors.by_task.get(name, []))
-    for task_id, map_index, key, value in _stored_xcoms(run):
-        tasks[_name(task_id, map_index)].xcoms[key] = value
+        name = _stored_name(ti)
+        tasks[name] = TaskRun(
+            ti.state and str(ti.state), ti.try_number, _stored_xcoms(ti), errors.by_task.get(name, [])
+        )
     failures = [f"{name}: {' '.join(task.errors[-1:])}" for name, task in tasks.items() if task.state == "failed"]
     if check and failures:
         raise DagRunFailed(f"DAG {dag.dag_id} failed. " + "\n".join(failures))
@@ -98,12 +99,23 @@ def _listener_manager() -> Any:
     return module.get_listener_manager().pm
 
 
-def _stored_xcoms(dag_run: Any) -> list[tuple[str, int, str, Any]]:
-    """Return the task id, map index, key and value of each XCom that a test run left in the database."""
-    model: Any = xcom.XComModel if AIRFLOW_3 else xcom.BaseXCom
+def _stored_name(ti: Any) -> str:
+    """Name a task instance from its row. On Airflow 3.4 the row's index can be a map index or a loop's iteration."""
+    if not AIRFLOW_3_4:
+        return _name(ti.task_id, None, ti.map_index)
     with create_session() as session:
-        rows = session.query(model).filter_by(dag_id=dag_run.dag_id, run_id=dag_run.run_id).all()
-        return [(row.task_id, row.map_index, row.key, row.value) for row in rows]
+        resolver = import_module("airflow.models.task_coordinates").TaskCoordinateResolver.for_dag(None, session)
+        (iteration,) = resolver.get_loop_passes([ti])
+        return _name(ti.task_id, iteration, resolver.public_map_index(ti))
+
+
+def _stored_xcoms(ti: Any) -> dict[str, Any]:
+    """Return the XComs that a task instance's last try left in the database."""
+    model: Any = xcom.XComModel if AIRFLOW_3 else xcom.BaseXCom
+    instance = {name: getattr(ti, name) for name in ("dag_id", "run_id", "task_id", "map_index")}
+    with create_session() as session:
+        rows = session.query(model).filter_by(**({"task_instance_id": ti.id} if AIRFLOW_3_4 else instance))
+        return {row.key: row.value for row in rows}
 
 
 class _ErrorListener:
@@ -114,8 +126,11 @@ class _ErrorListener:
 
     @hookimpl
     def on_task_instance_failed(self, task_instance: Any, error: object) -> None:
-        self.by_task.setdefault(_name(task_instance.task_id, task_instance.map_index), []).append(str(error))
+        loop = getattr(task_instance, "loop", None)
+        name = _name(task_instance.task_id, loop.index if loop else None, task_instance.map_index)
+        self.by_task.setdefault(name, []).append(str(error))
 
 
-def _name(task_id: str, map_index: int | None) -> str:
-    return task_id if map_index in (None, -1) else f"{task_id}[{map_index}]"
+def _name(task_id: str, iteration: int | None, map_index: int | None) -> str:
+    name = task_id if iteration is None else f"{task_id}#{iteration}"
+    return name if map_index in (None, -1) else f"{name}[{map_index}]"
