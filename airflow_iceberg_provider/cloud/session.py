@@ -22,7 +22,7 @@ from airflow_iceberg_provider.model.ids import DatasetId, refuse_secrets
 
 if TYPE_CHECKING:
     from airflow_iceberg_provider.cloud.bigquery import BigQuery
-    from airflow_iceberg_provider.cloud.storage import BucketSettings, Storage
+    from airflow_iceberg_provider.cloud.storage import Storage
 
 _EMULATORS = ("BIGQUERY_EMULATOR_HOST", "STORAGE_EMULATOR_HOST")
 _SCOPES = ["https://www.googleapis.com/auth/cloud-platform"]
@@ -63,19 +63,18 @@ class Cloud:
 
         return Storage(self.credentials, self.project)
 
-    @cached_property
-    def bucket_settings(self) -> ReadAhead[str, BucketSettings]:
-        return ReadAhead(self.storage.bucket_settings)
-
-    def require_colocated(self, bucket: str, dataset: DatasetId, advice: str, location: str | None = None) -> None:
+    def require_colocated(
+        self, bucket: str, dataset: DatasetId, advice: str, location: str | None = None, reads: ReadAhead | None = None
+    ) -> None:
         """Refuse a bucket that external tables in ``dataset`` cannot read. ``location`` is the dataset's, if known.
 
-        Reading files takes no permission to read the bucket's settings. Without that, BigQuery decides.
+        Reading files takes no permission to read the bucket's settings. Without that, BigQuery decides. A caller
+        that may have begun to read those settings passes its ``reads``.
         """
         if (bucket, dataset) in self._colocated:
             return
         with suppress(AccessDenied, NotFound):
-            settings = self.bucket_settings(bucket)
+            settings = (reads or ReadAhead()).take(self.storage.bucket_settings, bucket)
             location = location or self.bigquery.dataset_location(dataset)
             if not settings.is_colocated(location):
                 raise Refused(

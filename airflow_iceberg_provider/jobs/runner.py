@@ -83,6 +83,11 @@ class JobRunner:
         self.notes: dict[str, str] = {}
         # The job that did each finished step.
         self.succeeded: dict[str, Job] = {}
+        # Reads that are begun before they are needed. Only a first start makes them: any other expects earlier jobs,
+        # so it must look for those after it has read the table, and may have no plan to read for.
+        self.reads = ReadAhead()
+        if attempt.try_number > 1 or self.awaited:
+            self.reads.close()
         self._defer_after = defer_after
         self._seen_unfinished = {ref.id for ref in self.awaited}
         self._in_flight: set[JobRef] = set()
@@ -91,13 +96,7 @@ class JobRunner:
         self._stopped = self._cancelling = False
         # Each step's jobs by their place in the chain, other tasks' jobs included.
         self._slots: dict[str, list[Job]] = {}
-        self._find_job: ReadAhead[JobRef, Job | None] = ReadAhead(lambda ref: cloud.bigquery.find_job(ref))
         self._children: dict[JobRef, list[Job]] = {}
-
-    @property
-    def is_first_start(self) -> bool:
-        """Whether no earlier job of this task is to be expected. Reads for a plan are then not wasted."""
-        return self.attempt.try_number <= 1 and not self.awaited
 
     def run(
         self,
@@ -157,7 +156,7 @@ class JobRunner:
         A job that is submitted in the meantime is still found, because BigQuery refuses its id a second time.
         """
         if location := self.cloud.location or location:
-            self._find_job.begin(self._slot(step, location, 0))
+            self.reads.begin(self._find_job, self._slot(step, location, 0))
 
     def own_jobs(self, step: str) -> list[Job]:
         """This task instance's jobs for the step, in any state, as ``run`` or ``look_up`` last saw them."""
@@ -204,13 +203,14 @@ class JobRunner:
         return committed_statements(children)
 
     def stop(self, *, cancel: bool) -> None:
-        """Submit nothing more. Safe to call from a signal handler."""
+        """Submit nothing more, and end the reads that were begun early. Safe to call from a signal handler."""
         self._stopped, self._cancelling = True, cancel
+        self.reads.close()
         if not cancel:
             return
         for ref in list(self._submitting):
             try:
-                if (job := self.cloud.bigquery.find_job(ref)) and self._is_from_this_try(job):
+                if (job := self._find_job(ref)) and self._is_from_this_try(job):
                     cancel_job(self.cloud.bigquery, ref)
             except IcebergError as error:
                 log.warning("%s If the job was taken, it runs on.", error)
@@ -229,9 +229,12 @@ class JobRunner:
         """The first id of the step that is not known to be used."""
         return self._slot(step, location, len(self._slots[step]))
 
+    def _find_job(self, ref: JobRef) -> Job | None:
+        return self.cloud.bigquery.find_job(ref)
+
     def _read_new_slots(self, step: str, location: str) -> None:
         slots = self._slots[step]
-        while found := self._find_job(self._next_slot(step, location)):
+        while found := self.reads.take(self._find_job, self._next_slot(step, location)):
             slots.append(found)
             if not identity.is_own(found, slots, self.attempt, self.targets):
                 log.info("Passing over job %s, which is from another environment or for other tables.", str(found.ref))
@@ -282,7 +285,7 @@ class JobRunner:
             work = plan()
         except IcebergError:
             # A check may have failed on the work of an earlier try whose job had not yet shown up.
-            if late := self.cloud.bigquery.find_job(slot):
+            if late := self._find_job(slot):
                 return late
             raise
         return self._submit(slot, self._unless_adopted(step, work)) if work else None
@@ -325,8 +328,8 @@ class JobRunner:
             log.info("Job %s is from before the task was cleared, and must end before the step runs.", str(job.ref))
             cancel_job(self.cloud.bigquery, job.ref)
         poller = JobPoller(self.options.poll_interval)
-        # BigQuery tells of a query's end at once. A load job has to be polled, and so has a query after any hitch.
-        is_told = bool(job.sql)
+        # BigQuery holds a request until a query ends. A load job is polled, and so is a query once that has failed.
+        can_await = bool(job.sql)
         while not job.done:
             if self._cancelling:
                 cancel_job(self.cloud.bigquery, job.ref)
@@ -335,11 +338,15 @@ class JobRunner:
             if until_deferral <= 0 and may_defer():
                 log.info("Job %s is still running, so the task defers until it ends.", str(job.ref))
                 raise StillRunning(job.ref)
-            if is_told:
-                seconds = min(self.options.poll_interval, _LONGEST_WAIT, max(until_deferral, poller.pause))
-                is_told = self.cloud.bigquery.is_running_after(job.ref, seconds)
+            pause = poller.pause
+            if can_await:
+                seconds = min(self.options.poll_interval, _LONGEST_WAIT, max(until_deferral, pause))
+                earliest_poll = poller.waited + min(pause, seconds)
+                if can_await := self.cloud.bigquery.is_running_after(job.ref, seconds):
+                    # Google does not promise to hold the request for that long.
+                    self.sleep(max(0, earliest_poll - poller.waited))
             else:
-                self.sleep(poller.pause)
+                self.sleep(pause)
             job = self._once_visible(partial(poller.poll, self.cloud.bigquery, job.ref))
         self._in_flight.discard(job.ref)
         return job

@@ -55,7 +55,7 @@ def load(jobs: JobRunner, table_id: TableId, source: Source, options: LoadOption
     kind = kind_of(table_id)
     kind.refuse(_features(source, options))
     # A query may read the very table that the task has yet to make.
-    if jobs.is_first_start and not (source.query and options.create_table is not None):
+    if not (source.query and options.create_table is not None):
         source.read_ahead()
     jobs.look_ahead("write")
 
@@ -120,7 +120,7 @@ class _NoColumns(Exception):
 
 @dataclass
 class _Step:
-    """One job that writes a batch, after the one that adds its new columns. ``suffix`` ends the names of both steps."""
+    """One job that writes a batch, after the one that adds its new columns. ``suffix`` ends the steps' names."""
 
     jobs: JobRunner
     table: Table
@@ -133,6 +133,7 @@ class _Step:
         self.kind = kind_of(self.table.id)
         self.name = f"write{self.suffix}"
         self.state: MemoryState | None = None
+        self._check_name, self._add_name = f"check{self.suffix}", f"add{self.suffix}"
         # Other loads may change the table while this one works, so every plan but the first reads it again.
         self._is_fresh = not self.suffix
         # A batch that brought no new column. The next plan takes it, because no job has run since it was read.
@@ -143,8 +144,8 @@ class _Step:
             return []
         # Rows that fail a check must not leave their columns behind. Without new columns, neither step has a job.
         if self.options.checks:
-            self._run(f"check{self.suffix}", partial(self._plan_for_new_columns, check=True))
-        if not (job := self.jobs.run(f"add{self.suffix}", self.table.location, self._plan_for_new_columns)):
+            self._run(self._check_name, partial(self._plan_for_new_columns, check=True))
+        if not (job := self.jobs.run(self._add_name, self.table.location, self._plan_for_new_columns)):
             return []
         self._is_fresh, self._unwritten = False, None
         return [job]
@@ -196,10 +197,11 @@ class _Step:
         """Read the table, its memory if this load needs it, and then the source."""
         bigquery, options = self.jobs.cloud.bigquery, self.options
         batch, self._unwritten = self._unwritten, None
-        # A job from before a clear may have committed since that batch was read.
-        if batch and not self.jobs.own_jobs(self.name):
+        # An earlier job may have been waited for, and may have committed, since that batch or the table was read.
+        has_jobs = any(map(self.jobs.own_jobs, (self._check_name, self._add_name, self.name)))
+        if batch and not has_jobs:
             return batch
-        if not self._is_fresh:
+        if has_jobs or not self._is_fresh:
             self.table = self.kind.writable(self.kind.get(self.jobs.cloud))
         self._is_fresh = False
         if options.mode == "overwrite_partitions" and not Partitioning.of(self.table):

@@ -11,7 +11,6 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 from urllib.parse import unquote
 
-from airflow_iceberg_provider.cloud.parallel import ReadAhead
 from airflow_iceberg_provider.jobs.config import PARQUET, Work, named_parameters, query_parameters
 from airflow_iceberg_provider.load.casts import Rows, definition_name
 from airflow_iceberg_provider.load.files import (
@@ -123,14 +122,13 @@ class FileSource(Source):
         self._files = files
         self._options = options
         self._footers: dict[File, Footer] = {}
-        self._list = ReadAhead(self._list_files)
 
     def read_ahead(self) -> None:
-        self._list.begin(self._files.sources)
-        buckets = {source.bucket for source in self._files.sources if source.bucket}
-        # An idle feed would have no use for them.
-        for bucket in buckets if self._needs_sql and not self.feed else ():
-            self._jobs.cloud.bucket_settings.begin(bucket)
+        # Only SQL needs the buckets' settings, and a feed may well find nothing to load.
+        if self._needs_sql and not self.feed:
+            for bucket in {source.bucket for source in self._files.sources if source.bucket}:
+                self._jobs.reads.begin(self._jobs.cloud.storage.bucket_settings, bucket)
+        self._jobs.reads.begin(self._list_files)
 
     def next_batch(self, bounded: Collection[str], state: MemoryState | None) -> Batch:
         listed, unmatched = self._listing
@@ -231,7 +229,7 @@ class FileSource(Source):
         require_plain_names(footers)
         for bucket in sorted({footer.file.bucket for footer in footers if footer.file.bucket}):
             advice = f"{NEEDS_QUERY} Copy the files to a bucket in {table.location}."
-            self._jobs.cloud.require_colocated(bucket, table.id.dataset_id, advice, table.location)
+            self._jobs.cloud.require_colocated(bucket, table.id.dataset_id, advice, table.location, self._jobs.reads)
 
     def _uris(self, footers: Sequence[Footer]) -> list[str]:
         """Each file is named, so that one that arrived after the listing is not loaded unchecked."""
@@ -239,15 +237,15 @@ class FileSource(Source):
 
     @cached_property
     def _listing(self) -> tuple[list[File], list[SourceUri]]:
-        return self._list(self._files.sources)
+        return self._jobs.reads.take(self._list_files)
 
-    def _list_files(self, sources: tuple[SourceUri, ...]) -> tuple[list[File], list[SourceUri]]:
+    def _list_files(self) -> tuple[list[File], list[SourceUri]]:
         after, limit = self._files.created_after, MAX_LISTED_FILES if self.feed else MAX_FILES
 
         def leaves_out(file: File) -> bool:
             return (after is not None and file.created <= after) or self._files.excludes(str(file))
 
-        return list_files(self._jobs.cloud, sources, leaves_out, limit)
+        return list_files(self._jobs.cloud, self._files.sources, leaves_out, limit)
 
     def _empty(self, found: str) -> Batch:
         if error := when_empty(self._options, found, "Check source_uris"):
@@ -264,10 +262,9 @@ class QuerySource(Source):
         self.query = single_query(text(sql, "sql"), "sql")
         self._settings = named_parameters(query_parameters(params))
         self._jobs = jobs
-        self._columns_of = ReadAhead(self._dry_run)
 
     def read_ahead(self) -> None:
-        self._columns_of.begin(self.query)
+        self._jobs.reads.begin(self._dry_run, self.query)
 
     def next_batch(self, bounded: Collection[str], state: MemoryState | None) -> Batch:
         return self._batch
@@ -278,7 +275,7 @@ class QuerySource(Source):
     @cached_property
     def _batch(self) -> Batch:
         """A dry run gives the query's columns. Only the job itself finds out whether there are rows."""
-        columns = self._columns_of(self.query)
+        columns = self._jobs.reads.take(self._dry_run, self.query)
         keys = {column.key for column in columns}
         # BigQuery makes such names up for a result, as f0_ for an expression and as id_1 for a second id.
         doubtful = [key for key in keys if re.fullmatch(r"f\d+_", key) or re.sub(r"_\d+$", "", key) in keys - {key}]

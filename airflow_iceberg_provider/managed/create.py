@@ -7,7 +7,6 @@ from collections.abc import Callable, Iterable
 from dataclasses import asdict, dataclass, replace
 from functools import cached_property
 
-from airflow_iceberg_provider.cloud.parallel import in_background
 from airflow_iceberg_provider.jobs import identity
 from airflow_iceberg_provider.jobs.config import Work
 from airflow_iceberg_provider.jobs.runner import JobRunner
@@ -98,6 +97,7 @@ class _Create:
         self.id = self.given.id
         self.kind = kind_of(self.id)
         self.step_prefix = "" if self.step == "write" else f"{self.step}_"
+        self.undo_step, self.fill_step = f"{self.step_prefix}undo", f"{self.step_prefix}fill"
         # DDL cannot set policy tags, so a query's rows go in only after a patch has set them.
         self.fills_later = bool(self.given.query and tags_by_path(self.given.columns))
         self.existing: Table | None = None
@@ -121,11 +121,11 @@ class _Create:
             return self._evolve(table) if self.if_exists == "evolve" else self._verify(table)
 
         # Check that the prefix is this table's alone. Then set the policy tags, and add the rows that waited for them.
-        made = in_background(lambda: self.kind.get(self.jobs.cloud), f"read {self.id}")
+        self.jobs.reads.begin(self.kind.get, self.jobs.cloud)
         if self.given.storage_uri and _NEW_PREFIX in job.labels:
             self._require_sole_owner(job, self.given.storage_uri)
-        table = set_policy_tags(self.bigquery, made.result(), self.given.columns)
-        table = self._start_afresh(table)
+        table = self.jobs.reads.take(self.kind.get, self.jobs.cloud)
+        table = self._start_afresh(set_policy_tags(self.bigquery, table, self.given.columns))
         changes = described_changes(job) if job.ddl_operation == "REPLACE" else ()
         verb = "Replaced" if job.ddl_operation == "REPLACE" else "Created"
         log.info(
@@ -138,7 +138,7 @@ class _Create:
         if changes:
             log.info("Its columns differ from the old table's: %s.", "; ".join(changes))
         if self.fills_later or _RESUMES_FILL in job.labels:
-            job = self._fill(table)
+            job, table = self._fill(table)
         return Result(
             table=self.id,
             job_id=job.ref.id,
@@ -205,7 +205,7 @@ class _Create:
             if self.existing:
                 return self._plan_for_existing(self.existing)
             raise
-        self.jobs.look_ahead(f"{self.step_prefix}undo", self.location)
+        self.jobs.look_ahead(self.undo_step, self.location)
         log.info("%s does not exist and %s is free, so the table is created.", self.id, self.given.storage_uri)
         return self.given.work(ddl, {_NEW_PREFIX: "true"})
 
@@ -253,7 +253,7 @@ class _Create:
             return False
         if job.statement_type == "CREATE_TABLE_AS_SELECT":
             return True
-        fills = self.jobs.look_up(f"{self.step_prefix}fill", self.location)
+        fills = self.jobs.look_up(self.fill_step, self.location)
         return any(fill.done and not fill.failed and fill.created >= job.ended for fill in fills)
 
     def _require_free_prefix(self, folder: GcsUri) -> None:
@@ -331,7 +331,7 @@ class _Create:
 
         outcome = f"{self.id} was not dropped, because it may be in use. Move one of them now."
         try:
-            if jobs.run(f"{self.step_prefix}undo", job.ref.location, plan):
+            if jobs.run(self.undo_step, job.ref.location, plan):
                 outcome = f"{self.id} was dropped again: give it another folder."
             elif other is None:
                 return
@@ -342,9 +342,9 @@ class _Create:
             f"{f': {other}' if other else ''}. The two would delete each other's files. {outcome}"
         )
 
-    def _fill(self, table: Table) -> Job:
+    def _fill(self, table: Table) -> tuple[Job, Table]:
         """Insert the query's rows, and then take off the label that says they are missing."""
-        step = f"{self.step_prefix}fill"
+        step = self.fill_step
 
         def plan() -> Work | None:
             # The task may have been cleared after its rows went in, but before the label was taken off.
@@ -354,8 +354,7 @@ class _Create:
             return self.given.work(f"INSERT INTO {self.id.sql}\n{self.query}")
 
         job = self.jobs.run(step, table.location, plan) or self.jobs.committed(step)[-1]
-        patch_table(self.bigquery, self.bigquery.get_table(self.id), _without_unfilled_label)
-        return job
+        return job, patch_table(self.bigquery, self.bigquery.get_table(self.id), _without_unfilled_label)
 
 
 def _without_unfilled_label(table: Table) -> Resource:

@@ -6,15 +6,16 @@ import logging
 import re
 import time
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from airflow_iceberg_provider.cloud.parallel import in_background, in_parallel, with_progress
+from airflow_iceberg_provider.cloud.parallel import in_parallel, with_progress
 from airflow_iceberg_provider.jobs.config import Work
 from airflow_iceberg_provider.jobs.runner import JobRunner, StillRunning
 from airflow_iceberg_provider.managed.history import HISTORY, Memory
 from airflow_iceberg_provider.managed.kinds import kind_of
-from airflow_iceberg_provider.model.errors import DamagedMetadata, IcebergError, NotFound
+from airflow_iceberg_provider.model.errors import AccessDenied, DamagedMetadata, IcebergError, NotFound, Refused
 from airflow_iceberg_provider.model.ids import DatasetId, TableId
 from airflow_iceberg_provider.model.jobs import Job, JobRef, digest
 from airflow_iceberg_provider.model.results import DatasetResult, Result, Selection, summarize
@@ -61,10 +62,10 @@ def export_table(
     storage, folder = jobs.cloud.storage, table.storage_uri
     seen: dict[int, StoredObject] = {}
     # The hint is read while the runner looks for an earlier try's job.
-    hint = in_background(lambda: _hinted_version(storage, folder), f"read the hint of {table.id}")
+    jobs.reads.begin(_hinted_version, storage, folder)
 
     def plan() -> Work | None:
-        seen.update(_recent_exports(storage, folder, hint.result()))
+        seen.update(_recent_exports(storage, folder, jobs.reads.take(_hinted_version, storage, folder)))
         previous = max(seen, default=0)
         if last_write == 0 and not previous:
             return None
@@ -87,14 +88,13 @@ def export_table(
     files = _exports_from(storage, folder, previous) if job else seen
     produced = _produced(job, files, previous) if job else None
     file = produced or files.get(previous)
-    memory = Memory.of(table) if HISTORY in table.labels else None
-    if job and produced and (only_if_changed or memory) and step == "export":
-        # A write during the export may be missing from the file, and yet look older than it to the next run.
-        table = jobs.cloud.bigquery.get_table(table.id)
-        lock = memory and jobs.cloud.bigquery.find_table(memory.lock)
-        if any(job.created <= written.modified < produced.created for written in (table, lock) if written):
-            log.info("%s was written during its export, so it is exported once more.", table.id)
-            return export_table(jobs, table, may_defer=may_defer, step="reexport")
+    previous_uri = str(folder / f"metadata/v{previous}.metadata.json") if previous else None
+    # A write during the export may be missing from the file, and yet look older than it to a run that goes by times.
+    goes_by_times = step == "export" and (only_if_changed or HISTORY in table.labels)
+    if job and produced and goes_by_times and _was_written(jobs.cloud, table, job.created, produced.created):
+        log.info("%s was written during its export, so it is exported once more.", table.id)
+        again = export_table(jobs, jobs.cloud.bigquery.get_table(table.id), may_defer=may_defer, step="reexport")
+        return replace(again, previous_metadata_uri=previous_uri, changed=True)
     result = Result(table.id, job.ref.id if job else None, job=job, schema=table.schema)
     if file is None:
         log.info("BigQuery wrote no metadata file for %s, and the table has no earlier export.", table.id)
@@ -111,7 +111,7 @@ def export_table(
     return replace(
         result,
         metadata_uri=str(file.uri),
-        previous_metadata_uri=str(folder / f"metadata/v{previous}.metadata.json") if previous else None,
+        previous_metadata_uri=previous_uri,
         snapshot_id=_snapshot_id(storage, file),
         changed=bool(produced),
         confirmed=True,
@@ -229,6 +229,20 @@ def has_unrecorded_write(cloud: Cloud, table: Table, export: StoredObject) -> bo
     if not then and _snapshot_id(cloud.storage, export):
         raise IcebergError("BigQuery gives no size for its rows.")
     return size("") != then
+
+
+def _was_written(cloud: Cloud, table: Table, since: float, until: float) -> bool:
+    """Whether the table's last write fell between the two times. A feed's lock shows it even if the table does not."""
+
+    def find_lock() -> Table | None:
+        # An export needs nothing of the memory, so it must not fail because that cannot be read.
+        with suppress(AccessDenied, Refused):
+            if (memory := Memory.of(table)) and memory.has_history:
+                return cloud.bigquery.find_table(memory.lock)
+        return None
+
+    found = in_parallel(lambda read: read(), (lambda: cloud.bigquery.get_table(table.id), find_lock))
+    return any(since <= written.modified < until for written in found if written)
 
 
 def _can_skip(cloud: Cloud, table: Table, export: StoredObject) -> bool:

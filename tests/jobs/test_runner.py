@@ -109,14 +109,23 @@ def test_awaiting_a_query_does_not_put_off_the_deferral(sandbox, jobs, rows):
     assert 0 < max(waits) <= 300
 
 
-def test_a_job_that_is_submitted_after_a_look_ahead_is_still_found(sandbox, jobs, rows):
+def test_a_request_that_bigquery_does_not_hold_is_followed_by_a_pause(sandbox, cloud, jobs, rows, monkeypatch):
+    sandbox.hold_jobs()
+    monkeypatch.setattr(cloud.bigquery, "is_running_after", lambda ref, seconds: True)
+    sandbox.inject("jobs.get", skip=3, call=sandbox.finish_jobs)
+    pauses = []
+    insert(jobs(sleep=pauses.append))
+    assert any(pauses)
+
+
+def test_a_job_that_is_submitted_after_a_look_ahead_is_still_found(sandbox, cloud, jobs, rows):
     zombie, searched = jobs(), threading.Event()
-    retried = jobs(retry_of=zombie)
+    restarted = JobRunner(cloud, zombie.attempt)
     sandbox.inject("jobs.get", after=True, call=searched.set)
-    retried.look_ahead("write", "US")
+    restarted.look_ahead("write", "US")
     assert searched.wait(60)
     job_id = insert(zombie).job_id
-    assert insert(retried).job_id == job_id
+    assert insert(restarted).job_id == job_id
     assert rows() == 1
 
 
