@@ -20,6 +20,10 @@ CHECK_FAILED = "Nothing was loaded. "
 REWRITTEN = "A file was written again after its footer was read, so nothing was loaded. Load it once its writer ends."
 NULL_REQUIRED = "holds a NULL, but is REQUIRED"
 NULL_ITEM = "holds a NULL in a list, which BigQuery can keep only in an ARRAY of a STRUCT with one field"
+_HIDDEN_NANOSECONDS = (
+    "is in nanoseconds, which BigQuery did not show to the load, so it cannot check that none would be lost. "
+    "Write the column in microseconds"
+)
 
 # Up to here a FLOAT64 holds every integer.
 _EXACT = 2**53
@@ -210,6 +214,9 @@ class Converter:
             if conditions:
                 exact = f"{value} IS NULL OR ({' AND '.join(conditions)})"
                 converted = f"IF({exact}, {converted}, {self._error(match, lossy(column))})"
+            if field.nanoseconds:
+                hidden = f"{value} IS NOT NULL AND {_nanoseconds(value)} IS NULL"
+                converted = f"IF({hidden}, {self._error(match, _HIDDEN_NANOSECONDS)}, {converted})"
             if field.unbounded:
                 day = value if field.kind == "date" else f"DATE({value}, 'UTC')"
                 outside = f"{day} NOT BETWEEN DATE '{field.first_day}' AND DATE '9999-12-31'"
@@ -296,19 +303,25 @@ def _shortest_text(value: str) -> str:
     return f"CASE {value} {cases} ELSE CAST({value} AS STRING) END"
 
 
+def _nanoseconds(value: str) -> str:
+    """The count of nanoseconds, or NULL if BigQuery shows them as a time, which it has cut to microseconds.
+
+    Text is the one type to which both an INT64 and a time can be cast.
+    """
+    return f"SAFE_CAST(CAST({value} AS STRING) AS INT64)"
+
+
 def _moment(value: str, field: Field, target: str) -> tuple[str, list[str]]:
     """The zone is always stated, because a project can set another default."""
     conditions = []
     if field.nanoseconds:
-        # BigQuery may show nanoseconds as an INT64 or as a time. Text is the one type to which both can be cast.
-        text = f"CAST({value} AS STRING)"
+        count = _nanoseconds(value)
         if target == "INT64":
-            return f"CAST({text} AS INT64)", []
-        count = f"SAFE_CAST({text} AS INT64)"
-        counted = f"TIMESTAMP_MICROS(DIV({count}, 1000))"
-        kind, counted = ("TIME", f"TIME({counted}, 'UTC')") if target == "TIME" else ("TIMESTAMP", counted)
-        value = f"COALESCE({counted}, SAFE_CAST({text} AS {kind}))"
-        conditions = [f"IFNULL(MOD({count}, 1000), 0) = 0", f"{value} IS NOT NULL"]
+            return count, []
+        value = f"TIMESTAMP_MICROS(DIV({count}, 1000))"
+        conditions = [f"MOD({count}, 1000) = 0"]
+        if target == "TIME":
+            return f"TIME({value}, 'UTC')", conditions
     if target == "DATE":
         conditions.append(f"MOD(UNIX_MICROS({value}), 86400000000) = 0")
     return f"{target}({value}, 'UTC')" if target in ("DATE", "DATETIME") else value, conditions

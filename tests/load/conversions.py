@@ -86,8 +86,12 @@ CONVERSIONS = [
     *moments("zone-less timestamp", utc),
     *moments("INT96 timestamp", utc, unbounded=True),
     *moments("datetime", "DATETIME {}".format),
-    # BigQuery may show nanoseconds as an INT64, or as a time.
-    *moments("zone-less timestamp", utc, nanoseconds=True),
+    # BigQuery may show nanoseconds as an INT64, or as a time, whose last digits cannot be checked.
+    *(
+        cases("zone-less timestamp", target, {utc(MIDNIGHT): REFUSED}, nanoseconds=True)
+        for target in ("TIMESTAMP", "DATETIME", "DATE", "INT64")
+    ),
+    cases("zone-less timestamp", "DATETIME", {"1772407800123456000": MOMENT, "1": REFUSED}, nanoseconds=True),
     cases(
         "timestamp",
         "TIMESTAMP",
@@ -97,5 +101,5 @@ CONVERSIONS = [
     cases("zone-less timestamp", "DATE", {"1772323200000000000": "'2026-03-01'", "1000": REFUSED}, nanoseconds=True),
     cases("timestamp", "INT64", ["1772407800123456789"], nanoseconds=True),
     cases("time", "TIME", {"86399999999000": "'23:59:59.999999'", "1": REFUSED}, nanoseconds=True),
-    cases("time", "TIME", ["TIME '23:59:59.999999'"], nanoseconds=True),
+    cases("time", "TIME", {"TIME '23:59:59.999999'": REFUSED}, nanoseconds=True),
 ]

@@ -9,11 +9,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from airflow_iceberg_provider.load.casts import Converter
-from airflow_iceberg_provider.load.parquet_schema import Field
-from airflow_iceberg_provider.load.schema_mapping import Match
-from airflow_iceberg_provider.model.errors import JobFailed, Refused
-from airflow_iceberg_provider.model.schema import Column
+from airflow_iceberg_provider.model.errors import Refused
 
 LOCAL = datetime(1969, 1, 2, 3, 4, 5, 6)
 INSTANT = LOCAL.replace(tzinfo=UTC)
@@ -143,7 +139,7 @@ def parquet(table, **options):
 @pytest.mark.usefixtures("each_reading")
 def test_values_arrive_exactly_and_nulls_stay_null(either):
     counts = either.sandbox.bigquery.nanoseconds_as_integers
-    cases = [case for case in EXACT if counts or case[1:3] != (NS, "INT64")]
+    cases = [case for case in EXACT if counts or "[ns" not in str(case[1])]
     either.create("id INT64, " + ", ".join(f"c{n} {case[2]}" for n, case in enumerate(cases)))
     columns = {f"c{n}": pa.array([value, None], kind) for n, (value, kind, *_) in enumerate(cases)}
     either.put(pa.table({**columns, "id": [1, 2]}))
@@ -154,14 +150,24 @@ def test_values_arrive_exactly_and_nulls_stay_null(either):
     ]
 
 
-def test_if_nanoseconds_arrive_as_times_the_footer_is_checked_and_their_count_is_not_made_up(lake):
+@pytest.mark.parametrize(
+    ("values", "declared"),
+    [
+        (pa.array([0, 1001, 2000], NS), "TIMESTAMP"),
+        (pa.array([0, 1001, 2000], NS), "DATETIME"),
+        (pa.array([0, 1, 86_400 * 10**9], NS), "DATE"),
+        (pa.array([0, 1001, 2000], NS), "INT64"),
+        (pa.array([0, 1001, 2000], pa.time64("ns")), "TIME"),
+        (pa.array([[0, 1001, 2000]], pa.list_(NS)), "ARRAY<DATETIME>"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_nanoseconds_that_bigquery_does_not_show_fail_the_load(lake, values, declared):
     lake.sandbox.bigquery.nanoseconds_as_integers = False
-    lake.create("seen TIMESTAMP, count INT64")
-    with pytest.raises(Refused, match="holds nanoseconds"):
-        lake.write(pa.table({"seen": pa.array([1001], NS)}))
-    with pytest.raises(JobFailed, match="Bad int64 value"):
-        lake.write(pa.table({"count": pa.array([1000], NS)}))
-    assert lake.rows() == []
+    lake.create(f"v {declared}")
+    with pytest.raises(Refused, match=r"column 'v' .* BigQuery did not show .* Write the column in microseconds"):
+        lake.write(pa.table({"v": values}))
+    assert lake.rows(order="TRUE") == []
 
 
 def test_every_column_that_cannot_fit_is_named_before_any_job(either):
@@ -224,22 +230,6 @@ def test_an_all_null_column_excuses_only_its_own_file(lake):
         lake.put(pa.table({"note": pa.array([value], pa.float64())}), f"{name}.parquet")
     with pytest.raises(Refused, match=r"in/2\.parquet: column 'note' is of type float"):
         lake.load()
-
-
-@pytest.mark.parametrize(
-    ("kind", "target", "arrives", "expected"),
-    [
-        ("timestamp", "TIMESTAMP", f"TIMESTAMP '{LOCAL}'", INSTANT),
-        ("zone-less timestamp", "DATETIME", f"TIMESTAMP '{LOCAL}'", LOCAL),
-        ("time", "TIME", f"TIME '{CLOCK}'", CLOCK),
-    ],
-)
-def test_nanoseconds_are_also_right_if_bigquery_shows_them_as_times(sandbox, kind, target, arrives, expected):
-    value = Converter("f", "'a.parquet'", []).member(
-        Match(Column("v", target), "v", Field("v", kind, nanoseconds=True)), "f"
-    )
-    rows = sandbox.query(f"SELECT {value} AS v FROM (SELECT {arrives} AS v) AS f")
-    assert rows == [{"v": expected}]
 
 
 @pytest.mark.parametrize(("declared", "kind"), [("INT64 NOT NULL", "LOAD"), ("INT64", "QUERY")])
