@@ -1,5 +1,6 @@
 """The provider under the less likely readings of what Google leaves open: it is right, or fails and loses nothing."""
 
+from dataclasses import replace
 from datetime import datetime
 from decimal import Decimal
 
@@ -80,19 +81,67 @@ def test_a_wide_decimal_is_a_bignumeric_whichever_type_is_detected(sandbox, clou
 
 
 def test_a_list_of_lists_is_read_through_a_struct(sandbox, events, refresh):
-    sandbox.bigquery.detect_list_levels = False
+    vars(sandbox.bigquery).update(detect_list_levels=False, autodetect_without_null_schema=True)
     assert changes_after_a_new_column(events([[[7, 8]]]), refresh) == [["added note STRING"], []]
     assert sandbox.query("SELECT v FROM lake.copy") == [{"v": [{"element": [7, 8]}]}]
 
 
-@pytest.mark.xfail(strict=True, reason="A refresh sends its own shape, which BigQuery cannot read under this reading.")
 def test_a_list_of_lists_that_is_detected_in_another_shape_is_refused_and_stays_readable(sandbox, events, refresh):
-    sandbox.bigquery.detect_list_levels = True
+    vars(sandbox.bigquery).update(detect_list_levels=True, autodetect_without_null_schema=True)
     table = events([[[7, 8]]])
     for _ in range(2):
         with pytest.raises(Refused, match=r"'v' .* a list of lists"):
             refresh(table.metadata_location)
     assert sandbox.query("SELECT v FROM lake.copy") == [{"v": [{"element": {"list": [7, 8]}}]}]
+
+
+def describe_first_column(cloud):
+    table = cloud.bigquery.get_table(COPY)
+    first, *others = table.schema
+    cloud.bigquery.patch_table(table, table.schema_patch((replace(first, description="The key"), *others)))
+
+
+@pytest.mark.parametrize("described", [True, False], ids=["described", "detection does not take"])
+@pytest.mark.parametrize(
+    ("kind", "path"),
+    [
+        (GRID, "v"),
+        (GRID | {"element": {"type": "map", "key-id": 5, "key": "string", "value-id": 6, "value": "long"}}, "v"),
+        ({"type": "struct", "fields": [field(6, "inner", GRID)]}, "v.inner"),
+        ({"type": "map", "key-id": 6, "key": "string", "value-id": 7, "value": GRID}, "v.value"),
+    ],
+)
+def test_a_list_of_lists_is_never_sent_in_a_shape_that_bigquery_has_not_shown(
+    sandbox, bigquery, refresh, cloud, described, kind, path
+):
+    bigquery.detect_list_levels, bigquery.autodetect_without_null_schema = True, described
+    writer = Writer(sandbox, "hadoop").evolve(ID)
+    writer.commit()
+    refresh(FOLDER)
+    if described:
+        describe_first_column(cloud)
+    before = cloud.bigquery.get_table(COPY).schema
+    writer.evolve(ID, field(3, "v", kind)).commit()
+    for _ in range(2):
+        with pytest.raises(Refused, match=rf"'{path}' .* a list of lists"):
+            refresh(FOLDER)
+    assert cloud.bigquery.get_table(COPY).schema == before
+
+
+def test_a_described_table_keeps_a_list_of_lists_and_takes_structs_that_look_like_one(
+    sandbox, bigquery, refresh, cloud
+):
+    bigquery.detect_list_levels = False
+    writer = Writer(sandbox, "hadoop").evolve(ID, field(3, "grid", GRID))
+    writer.commit()
+    refresh(FOLDER)
+    describe_first_column(cloud)
+    row = {"type": "struct", "fields": [field(8, "element", {"type": "list", "element-id": 9, "element": "long"})]}
+    rows = field(6, "rows", {"type": "list", "element-id": 7, "element": row})
+    writer.evolve(ID, field(3, "cells", GRID), rows).commit()
+    assert refresh(FOLDER)["schema_changes"][0] == "renamed grid to cells"
+    key, cells, added = cloud.bigquery.get_table(COPY).schema
+    assert (key.description, cells.type_sql) == ("The key", added.type_sql)
 
 
 @pytest.mark.usefixtures("each_reading")

@@ -20,6 +20,7 @@ from airflow_iceberg_provider.external.schema_evolution import (
     exporting_table,
     plan_schema,
     refuse_breaking_changes,
+    refuse_guessed_lists,
 )
 from airflow_iceberg_provider.external.sources import SettleTimer, Source, published_file
 from airflow_iceberg_provider.external.staleness import Audit, Staleness, check_staleness
@@ -235,6 +236,7 @@ class _Refresh:
         # Other labels mean that a later refresh has moved the table, and that one verifies its own columns.
         if table.labels != written.labels or _has_columns(table, plan.columns):
             return table
+        refuse_guessed_lists(table, plan)
         log.info("BigQuery has not taken the new columns of %s, so they are sent to it.", self.id)
         table = self.cloud.bigquery.patch_table(table, table.schema_patch(plan.columns))
         if not _has_columns(table, plan.columns):
@@ -256,7 +258,9 @@ def plan_refresh(cloud: Cloud, staleness: Staleness, file: MetadataFile) -> Sche
     plan, pointer = plan_schema(cloud, staleness.state, file, managed), staleness.state.pointer
     if pointer and pointer.is_at(file.uri, file.generation, file.created):
         # The file is published again only because BigQuery did not detect its columns the first time.
-        return replace(plan, send=True, detect=False)
+        plan = replace(plan, send=True, detect=False)
+    if plan.send and staleness.state.table:
+        refuse_guessed_lists(staleness.state.table, plan)
     return plan
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from airflow_iceberg_provider.external.sources import published_file
 from airflow_iceberg_provider.external.table_state import MetadataFile, Pointer, TableState
@@ -48,6 +48,8 @@ class SchemaPlan:
     detect: bool = False
     # The digest of the Iceberg schema.
     fields_digest: str | None = None
+    # The path of each list that is directly inside a list, in the new schema and in the published one.
+    inner_lists: tuple[tuple[str, str], ...] = ()
 
 
 def plan_schema(cloud: Cloud, state: TableState, file: MetadataFile, managed: Table | None) -> SchemaPlan:
@@ -88,7 +90,10 @@ def plan_schema(cloud: Cloud, state: TableState, file: MetadataFile, managed: Ta
         _refuse_unprotected(file, columns, managed)
     differs = columns != before
     send = differs and (_is_annotated(columns) or _is_annotated(before))
-    return SchemaPlan(columns, evolution.changes if table else (), send, differs and not send, _fields_digest(fields))
+    changes = evolution.changes if table else ()
+    new, old = dict(_paths_by_id(fields)), dict(_paths_by_id(earlier or ()))
+    inner_lists = tuple((new[inner], old.get(inner, new[inner])) for inner in _inner_list_ids(file.metadata.schema))
+    return SchemaPlan(columns, changes, send, differs and not send, _fields_digest(fields), inner_lists)
 
 
 def _refuse_unknown_tags(
@@ -107,7 +112,7 @@ def _refuse_unknown_tags(
             f"{uri} has the column {new[0]}, which {managed.id} no longer has, so its policy tag cannot be known. "
             "Export the table again."
         )
-    if new and (owner := _export_owner(cloud, uri)):
+    if new and (owner := export_owner(cloud, uri)):
         raise Refused(
             f"{uri} is an export of {owner}, which has been dropped or replaced, so the policy tags of {new[0]} and "
             "its other columns cannot be known. Export the current table, or create the external table by hand."
@@ -123,6 +128,22 @@ def _refuse_unprotected(file: MetadataFile, columns: Schema, managed: Table) -> 
                 f"Column {path} of {managed.id} has a data policy of its own, or a governance tag, which a refresh "
                 f"cannot copy, so {file.uri} was not published. Create the external table by hand if it is missing, "
                 "and protect its column in the same way."
+            )
+
+
+def refuse_guessed_lists(table: Table, plan: SchemaPlan) -> None:
+    """Refuse to send a list of lists that the table does not already show in the plan's shape.
+
+    Google does not say how BigQuery shows that type, and a schema with the wrong shape makes the table unreadable.
+    """
+    arrays = {path.lower() for path, column in walk(table.schema) if column.mode == "REPEATED"}
+    for new, old in plan.inner_lists:
+        if arrays.isdisjoint((new.lower(), old.lower())):
+            raise Refused(
+                f"Column {new.rpartition('.')[0]!r} of the source is a list of lists or of maps, and {table.id} does "
+                "not show it as an array of structs with the array `element`. The schema was not sent, because a "
+                "guess at that type could make the table unreadable. Give the table the new file's URI and schema by "
+                "hand, or have the writer put the inner list in a struct."
             )
 
 
@@ -189,7 +210,7 @@ def columns_digest(columns: Schema) -> str:
 
 def exporting_table(cloud: Cloud, uri: str) -> Table | None:
     """The managed table that exported the file at ``uri``, unless it is gone."""
-    if (owner := _export_owner(cloud, uri)) is None:
+    if (owner := export_owner(cloud, uri)) is None:
         return None
     try:
         table = cloud.bigquery.find_table(owner)
@@ -215,7 +236,7 @@ def inherit_tags(columns: Schema, managed: Table, uri: str) -> Schema:
     return with_tags(columns, tags)
 
 
-def _export_owner(cloud: Cloud, uri: str) -> TableId | None:
+def export_owner(cloud: Cloud, uri: str) -> TableId | None:
     """The table that the stub beside an export names."""
     if not (is_gcs(uri) and is_export(uri)):
         return None
@@ -257,6 +278,24 @@ def _fields_digest(fields: Fields) -> str:
         return [(f.id, f.name, f.type, f.required, f.repeated, f.parameters, plain(f.fields)) for f in members]
 
     return digest(plain(fields))
+
+
+def _inner_list_ids(kind: Any) -> Iterator[int]:
+    """The field ids of the lists and maps that are a list's elements, anywhere in the JSON of an Iceberg type."""
+    if isinstance(kind, str):
+        return
+    element = kind.get("element")
+    if isinstance(element, dict) and element["type"] != "struct":
+        yield kind["element-id"]
+    members = [member["type"] for member in kind.get("fields", ())]
+    for inner in members or [kind[part] for part in ("element", "key", "value") if part in kind]:
+        yield from _inner_list_ids(inner)
+
+
+def _paths_by_id(fields: Fields, prefix: str = "") -> Iterator[tuple[int, str]]:
+    for field in fields:
+        yield field.id, prefix + field.name
+        yield from _paths_by_id(field.fields, f"{prefix}{field.name}.")
 
 
 def _as_fields(columns: Sequence[Column]) -> Fields:
