@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Literal
 from airflow_iceberg_provider.cli.output import Output, styled
 from airflow_iceberg_provider.cloud.parallel import in_parallel, with_progress
 from airflow_iceberg_provider.external.refresh import plan_refresh
-from airflow_iceberg_provider.external.schema_evolution import exporting_table
+from airflow_iceberg_provider.external.schema_evolution import export_owner, exporting_table
 from airflow_iceberg_provider.external.sources import FolderSource, Source, parse_source
 from airflow_iceberg_provider.external.staleness import Audit, Staleness, check_staleness
 from airflow_iceberg_provider.external.table_state import Pointer, TableState
@@ -36,6 +36,7 @@ from airflow_iceberg_provider.model.errors import (
     Unavailable,
 )
 from airflow_iceberg_provider.model.ids import DatasetId, TableId
+from airflow_iceberg_provider.model.jobs import is_temporary
 from airflow_iceberg_provider.model.refresh_options import SourceOptions, WarehouseOptions
 from airflow_iceberg_provider.model.results import Selection
 from airflow_iceberg_provider.model.tables import CATALOG, EXTERNAL, MANAGED, Table
@@ -348,6 +349,12 @@ def _compare_with_source(source: Source, table_id: TableId, table: Table | None)
     file = source.cloud.storage.find(GcsUri.parse(uri)) if is_gcs(uri) else None
     status = ExternalStatus(name, "current", "It reads its source's current file.", uri, latest_uri=uri)
     if not (managed := found.managed or exporting_table(source.cloud, uri)):
+        if is_temporary(export_owner(source.cloud, uri)):
+            reason = (
+                "It reads the last export in its folder, but the folder does not name the managed table, which may "
+                "have been written since. Name that table with --source bigquery://project/dataset/table."
+            )
+            return replace(status, state="error", reason=reason, error=reason)
         return replace(status, last_write=file.created if file else None)
     export = managed_status(source.cloud, managed)
     status = replace(status, since=export.since, last_write=export.last_write, error=export.error)

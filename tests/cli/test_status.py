@@ -153,6 +153,24 @@ def test_dml_puts_a_table_behind_whether_or_not_it_moves_the_modification_time(c
     assert states(cli("status", "lake.orders", "--json")) == {"local.lake.orders": "behind"}
 
 
+@pytest.mark.parametrize(("names_table", "state", "code"), [(True, "stale", 1), (False, "error", 3)])
+def test_an_export_whose_table_is_unknown_is_not_called_current(cli, sandbox, names_table, state, code):
+    sandbox.bigquery.ctas_stub_names_table = names_table
+    options = "file_format='PARQUET', table_format='ICEBERG', storage_uri='gs://lake/orders'"
+    sandbox.query(f"CREATE TABLE lake.orders WITH CONNECTION `us.lake` OPTIONS({options}) AS SELECT 1 AS id")
+    sandbox.query("EXPORT TABLE METADATA FROM lake.orders")
+    (export,) = sandbox.list("gs://lake/orders/metadata/v1")
+    sandbox.query(f"CREATE EXTERNAL TABLE lake.copy OPTIONS(format='ICEBERG', uris=['{export}'])")
+    sandbox.query("INSERT lake.orders VALUES (2)")
+
+    result = cli("status", "lake.copy", "--json")
+    (entry,) = json.loads(result.output)["external"]
+    assert (result.exit_code, entry["state"]) == (code, state)
+    assert names_table or "--source bigquery://" in entry["reason"]
+    named = cli("status", "lake.copy", "--source=bigquery://local/lake/orders", "--json")
+    assert states(named) == {"local.lake.copy": "stale"}
+
+
 def test_an_account_that_may_not_query_is_told_what_was_not_checked(cli, sandbox, orders):
     sandbox.query("EXPORT TABLE METADATA FROM lake.orders")
     sandbox.inject("jobs.insert", 403)
