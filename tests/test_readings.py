@@ -177,6 +177,30 @@ def test_a_file_that_bigquery_refuses_leaves_the_table_as_it_was(
     assert cloud.bigquery.get_table(COPY).resource == before
 
 
+@pytest.mark.parametrize("by_hand", [True, False])
+def test_a_folder_with_repeated_slashes_is_exported_and_purged_as_one(sandbox, bigquery, create, cloud, jobs, by_hand):
+    bigquery.takes_repeated_slashes, folder = by_hand, "gs://lake/a//orders//"
+    if by_hand:
+        sandbox.query(f"CREATE TABLE lake.orders (id INT64) WITH CONNECTION `us.lake` OPTIONS(storage_uri='{folder}')")
+    else:
+        create(folder=folder)
+    table = cloud.bigquery.get_table(ORDERS)
+    assert export_table(jobs(), table).metadata_uri in sandbox.list("gs://lake/a/orders/metadata/")
+    drop_table(jobs(), ORDERS, table.storage_uri)
+    assert sandbox.list("gs://lake/a/") == []
+
+
+@pytest.mark.parametrize("vends", [True, False])
+def test_a_new_single_bucket_catalog_takes_a_table_in_either_credential_mode(sandbox, bigquery, jobs, vends):
+    vars(bigquery).update(
+        catalog_vends_credentials=vends, bl_opens_single_bucket=False, catalog_omits_empty_fields=True
+    )
+    catalog = sandbox.catalog("lake", "gs://lake")
+    spec = TableSpec.parse("local", table="local.lake.shop.orders", sql="SELECT 1 AS id")
+    assert [create_table(jobs(), spec, "verify").changed for _ in range(2)] == [True, False]
+    assert catalog.load_table("shop.orders").scan().to_arrow().to_pylist() == [{"id": 1}]
+
+
 def test_if_a_purged_folder_stays_in_use_a_create_says_so_and_another_folder_works(bigquery, create, cloud, jobs):
     bigquery.takes_used_folder = False
     create()

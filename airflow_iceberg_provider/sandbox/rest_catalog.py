@@ -17,6 +17,7 @@ from pyiceberg.table.sorting import UNSORTED_SORT_ORDER, SortOrder
 from pyiceberg.typedef import Identifier
 
 from airflow_iceberg_provider.sandbox.api import ApiError, Request, Resource, Response, Route, not_implemented
+from airflow_iceberg_provider.sandbox.bigquery.settings import Settings
 from airflow_iceberg_provider.sandbox.lakehouse import Lakehouse, LakehouseCatalog
 
 _ROOT = "/iceberg/v1/restcatalog/v1"
@@ -42,7 +43,8 @@ _Handler = Callable[[LakehouseCatalog, Request], Resource | None]
 
 
 class RestCatalog:
-    def __init__(self, lakehouse: Lakehouse, project: str) -> None:
+    def __init__(self, lakehouse: Lakehouse, project: str, settings: Settings) -> None:
+        self._settings = settings
         self._lakehouse = lakehouse
         self._project = project
         calls: list[tuple[str, str, str, _Handler]] = [
@@ -53,11 +55,11 @@ class RestCatalog:
             ("dropNamespace", "DELETE", _NAMESPACE, _drop_namespace),
             ("updateProperties", "POST", _NAMESPACE + "/properties", _update_properties),
             ("listTables", "GET", _NAMESPACE + "/tables", _list_tables),
-            ("createTable", "POST", _NAMESPACE + "/tables", _create_table),
-            ("registerTable", "POST", _NAMESPACE + "/register", _register_table),
-            ("loadTable", "GET", _TABLE, _load_table),
+            ("createTable", "POST", _NAMESPACE + "/tables", partial(self._in_credential_mode, _create_table)),
+            ("registerTable", "POST", _NAMESPACE + "/register", partial(self._in_credential_mode, _register_table)),
+            ("loadTable", "GET", _TABLE, partial(self._in_credential_mode, _load_table)),
             ("tableExists", "HEAD", _TABLE, partial(_exists, _load_table)),
-            ("updateTable", "POST", _TABLE, _update_table),
+            ("updateTable", "POST", _TABLE, partial(self._in_credential_mode, _update_table)),
             ("dropTable", "DELETE", _TABLE, _drop_table),
             ("reportMetrics", "POST", _TABLE + "/metrics", partial(_exists, _load_table)),
         ]
@@ -73,6 +75,9 @@ class RestCatalog:
         warehouse = request.query.get("warehouse", "")
         if named := re.fullmatch(r"bl://projects/([^/]+)/catalogs/([^/]+)", warehouse):
             catalog = self._catalog(*named.groups())
+            own_bucket = f"gs://{catalog.name}"
+            if catalog.properties["warehouse"].rstrip("/") == own_bucket and not self._settings.bl_opens_single_bucket:
+                raise ValueError(f"The warehouse of a single-bucket catalog must be {own_bucket}.")
         elif bucket := re.fullmatch(r"gs://([^/]+)/?", warehouse):
             catalog = self._catalog(request.headers.get("x-goog-user-project", self._project), bucket[1])
         elif warehouse.startswith("bq://"):
@@ -82,7 +87,21 @@ class RestCatalog:
         return {"defaults": {}, "overrides": {"prefix": f"projects/{catalog.project}/catalogs/{catalog.name}"}}
 
     def _in_catalog(self, handler: _Handler, request: Request) -> Resource | None:
-        return handler(self._catalog(request.path["project"], request.path["catalog"]), request)
+        reply = handler(self._catalog(request.path["project"], request.path["catalog"]), request)
+        if reply and self._settings.catalog_omits_empty_fields:
+            return {key: value for key, value in reply.items() if value}
+        return reply
+
+    def _in_credential_mode(self, handler: _Handler, catalog: LakehouseCatalog, request: Request) -> Resource | None:
+        """Users report these refusals for the requests whose reply holds a table."""
+        asks = "vended-credentials" in request.headers.get("x-iceberg-access-delegation", "")
+        if asks != self._settings.catalog_vends_credentials:
+            rule, mode = ("not contain", "END_USER") if asks else ("be present and contain", "VENDED_CREDENTIALS")
+            raise ValueError(
+                f"X-Iceberg-Access-Delegation header must {rule} `vended-credentials` when credential mode is "
+                f"`CREDENTIAL_MODE_{mode}`."
+            )
+        return handler(catalog, request)
 
     def _catalog(self, project: str, name: str) -> LakehouseCatalog:
         if catalog := self._lakehouse.find(project, name):

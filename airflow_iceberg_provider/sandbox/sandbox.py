@@ -69,7 +69,7 @@ class Sandbox:
             self.bigquery = BigQuery(self.folder, self._storage)
             stack.callback(self.bigquery.close)
             routes = [*self._objects.routes, *self.bigquery.routes, *self._buckets.routes, *self._notifications.routes]
-            routes += RestCatalog(self._lakehouse, project).routes
+            routes += RestCatalog(self._lakehouse, project, self.bigquery).routes
             self._gateway = Gateway([*routes, *tokens.ROUTES], self._traffic, self.url)
             stack.callback(self._gateway.close)
             self._started_later = stack.enter_context(ExitStack())

@@ -8,8 +8,9 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 from google.api_core.exceptions import GoogleAPICallError
+from pydantic import ValidationError
 from pyiceberg.catalog import load_catalog
-from pyiceberg.exceptions import CommitFailedException, RESTError
+from pyiceberg.exceptions import CommitFailedException, NoSuchNamespaceError, NoSuchTableError, RESTError
 from pyiceberg.types import StringType
 
 from airflow_iceberg_provider.catalogs.client import delegations, settings
@@ -49,25 +50,35 @@ class Shared:
         return [row[0] for row in self.site.rows(f"SELECT id FROM {self.id.sql} ORDER BY id")]
 
 
-@pytest.fixture
-def shared(site):
-    catalog = os.environ.get("AIRFLOW_ICEBERG_LIVE_CATALOG") if LIVE else "lakehouse"
-    if not catalog:
-        pytest.skip("Give make test-live a CATALOG")
-    shared = Shared(site, catalog)
-    properties = lakehouse_properties(shared.id)
+def live_catalog():
+    return os.environ.get("AIRFLOW_ICEBERG_LIVE_CATALOG") or pytest.skip("Give make test-live a CATALOG")
+
+
+def open_catalog(site, properties):
+    """pyiceberg's own client, with the header that the catalog's credential mode takes. None if it is refused."""
     for header in delegations(properties):
         with suppress(RESTError):
             client = load_catalog(**settings(site.cloud, properties | header))
-            client.list_namespaces()
-            break
+            with suppress(NoSuchTableError, NoSuchNamespaceError):
+                client.load_table((site.name, "t"))
+            return client
+    return None
+
+
+@pytest.fixture
+def shared(site):
+    catalog = live_catalog() if LIVE else "lakehouse"
+    shared = Shared(site, catalog)
+    properties = lakehouse_properties(shared.id)
+    client = open_catalog(site, properties) or open_catalog(site, properties | {"warehouse": f"gs://{catalog}"})
+    assert client, f"The catalog {catalog} could not be opened"
     try:
         shared.create()
         yield shared
     finally:
         if client.namespace_exists(site.name):
-            for name in client.list_tables(site.name):
-                client.drop_table(name)
+            for name in shared.kind.catalog(site.cloud).table_names(site.name):
+                client.drop_table((site.name, name))
             client.drop_namespace(site.name)
 
 
@@ -75,6 +86,30 @@ def shared(site):
 def test_bigquery_sees_a_new_namespace_and_its_own_table_there_is_opted_in(site, shared):
     table = shared.kind.get(site.cloud)
     assert (table.id, table.location.lower(), table.takes_dml) == (shared.id, site.location.lower(), True)
+
+
+@pytest.mark.unproven("catalog_omits_empty_fields")
+def test_the_catalog_may_leave_an_empty_list_out_of_its_reply(site, shared):
+    client = shared.iceberg.catalog
+    drop_table(site.jobs(), shared.id, None)
+    try:
+        client.list_tables(site.name)
+    except ValidationError:
+        site.report(catalog_omits_empty_fields=True)
+    else:
+        site.report(catalog_omits_empty_fields=False)
+    assert shared.kind.catalog(site.cloud).table_names(site.name) == []
+
+
+@pytest.mark.unproven("bl_opens_single_bucket")
+def test_a_single_bucket_catalog_opens_by_its_bucket_and_may_open_by_its_name(request, site):
+    name = live_catalog() if LIVE else request.getfixturevalue("sandbox").catalog("lake", "gs://lake").name
+    shared = Shared(site, name)
+    properties = lakehouse_properties(shared.id)
+    if not open_catalog(site, properties | {"warehouse": f"gs://{name}"}):
+        pytest.skip("CATALOG is not a single-bucket catalog")
+    site.report(bl_opens_single_bucket=open_catalog(site, properties) is not None)
+    assert not shared.kind.catalog(site.cloud).has_namespace(site.name)
 
 
 @pytest.mark.unproven

@@ -1,8 +1,12 @@
 """What the job chain relies on."""
 
+import time
+
 import pytest
 from google.api_core import exceptions
 from google.cloud import bigquery
+
+from airflow_iceberg_provider.model.jobs import JobRef
 
 
 def test_a_job_id_stays_used_after_its_job_failed(site):
@@ -55,3 +59,20 @@ def test_ddl_says_whether_it_did_anything(site):
     verbs = ("CREATE TABLE IF NOT EXISTS", "CREATE TABLE IF NOT EXISTS", "CREATE OR REPLACE TABLE")
     jobs = [*(site.managed(verb=verb) for verb in verbs), *(site.run("DROP TABLE IF EXISTS ~.t") for _ in range(2))]
     assert [job.ddl_operation_performed for job in jobs] == ["CREATE", "SKIP", "REPLACE", "DROP", "SKIP"]
+
+
+@pytest.mark.parametrize(
+    "sql",
+    ["ALTER TABLE ~.t ADD COLUMN note STRING", "INSERT ~.t VALUES (1, 'a')", "EXPORT TABLE METADATA FROM ~.t"],
+    ids=["DDL", "DML", "export"],
+)
+@pytest.mark.unproven
+def test_a_request_for_no_results_may_return_at_the_end_of_the_job(site, sql):
+    site.managed()
+    job = site.bigquery.query(sql.replace("~", f"`{site.dataset}`"), job_retry=None)
+    ref = JobRef(project=job.project, location=job.location, id=job.job_id)
+    while site.cloud.bigquery.is_running_after(ref, 10):
+        time.sleep(0.1)
+    site.report(returns_at_the_end=site.bigquery.get_job(job).state == "DONE")
+    job.result()
+    assert job.error_result is None

@@ -6,13 +6,15 @@ import json
 from decimal import Decimal
 
 import pytest
-from google.api_core.exceptions import BadRequest
+from google.api_core.exceptions import BadRequest, NotFound
+from google.cloud import bigquery
 
 from airflow_iceberg_provider.catalogs.fileio import open_table
 from airflow_iceberg_provider.managed.drop import drop_table
 from airflow_iceberg_provider.model.errors import ServiceError
 from airflow_iceberg_provider.model.ids import TableId
 from tests.contract.test_external_tables import export, table
+from tests.contract.test_loads import put
 
 ID = {"id": 1, "name": "id", "type": "long", "required": False}
 
@@ -90,6 +92,27 @@ def test_a_statement_with_two_alter_column_actions_does_both_or_neither(site):
     assert [field.is_nullable for field in site.table().schema] == [taken, taken]
 
 
+@pytest.mark.unproven("takes_required_widening")
+def test_a_required_column_is_widened_and_stays_required_or_is_refused_in_known_words(site):
+    site.managed("(price NUMERIC(8, 2) NOT NULL)")
+    refusal = ""
+    try:
+        site.run("ALTER TABLE ~.t ALTER COLUMN price SET DATA TYPE NUMERIC(9, 2)")
+    except BadRequest as error:
+        refusal = str(error)
+    site.report(takes_required_widening=not refusal)
+    assert not refusal or "cannot change mode via SET DATA TYPE" in refusal
+    assert [(field.mode, field.precision) for field in site.table().schema] == [("REQUIRED", 8 if refusal else 9)]
+
+
+@pytest.mark.unproven("takes_repeated_slashes")
+def test_repeated_slashes_in_a_storage_uri_count_as_one_or_are_refused(site):
+    options = f"file_format='PARQUET', table_format='ICEBERG', storage_uri='{site.folder}/a//t/'"
+    taken = succeeds(site.run, f"CREATE TABLE ~.t (id INT64) WITH CONNECTION `{site.connection}` OPTIONS({options})")
+    site.report(takes_repeated_slashes=taken)
+    assert bool(site.files("a/t/")) == taken
+
+
 @pytest.mark.unproven
 def test_a_column_that_is_dropped_and_added_again_is_empty(site):
     site.managed("", query="AS SELECT 1 AS id, 'old' AS status")
@@ -159,3 +182,24 @@ def test_a_patch_may_refuse_a_metadata_file_that_is_missing(site):
 def test_an_external_table_reads_a_gzipped_metadata_file(site):
     external(site, metadata(site, [ID], "v1.gz.metadata.json"))
     assert site.rows("SELECT id FROM ~.x") == []
+
+
+@pytest.mark.unproven
+def test_an_external_table_may_read_a_bucket_that_is_not_colocated(site):
+    file = put(site, {"id": [1]})
+    far = bigquery.Dataset(f"{site.dataset}_far")
+    far.location = "US" if site.location.lower().startswith("eu") else "EU"
+    sql = f"CREATE EXTERNAL TABLE `{site.dataset}_far.x` OPTIONS(format='PARQUET', uris=['{file}'])"
+    try:
+        site.bigquery.create_dataset(far)
+        site.run(sql, location=far.location)
+        (row,) = site.run(f"SELECT id FROM `{site.dataset}_far.x`", location=far.location).result()
+    except (BadRequest, NotFound) as error:
+        site.report(colocation_is_required=True)
+        refusal = str(error)
+    else:
+        site.report(colocation_is_required=False)
+        refusal = ""
+    finally:
+        site.bigquery.delete_dataset(far, delete_contents=True, not_found_ok=True)
+    assert "location" in refusal if refusal else row.id == 1

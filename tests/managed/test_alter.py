@@ -112,6 +112,7 @@ def test_names_in_backticks_or_blanks_are_renamed_and_widened(alter):
 
 
 def test_a_column_is_relaxed_before_it_is_widened(sandbox, create):
+    sandbox.bigquery.takes_required_widening = False
     create(schema_fields=[{"name": "code", "type": "STRING(3)", "mode": "REQUIRED"}])
     evolved = create(schema_fields=[{"name": "code", "type": "STRING(5)"}], if_exists="evolve")
     assert evolved.schema_changes == ("relaxed code", "widened code from STRING(3) to STRING(5)")
@@ -119,7 +120,7 @@ def test_a_column_is_relaxed_before_it_is_widened(sandbox, create):
 
 def test_a_refusal_to_widen_a_required_column_advises_relaxing_it(sandbox, create, jobs, table):
     create(schema_fields=[{"name": "code", "type": "STRING(3)", "mode": "REQUIRED"}])
-    sandbox.fail_jobs("invalidQuery", "Column `code` cannot change mode via SET DATA TYPE.", match="SET DATA TYPE")
+    sandbox.bigquery.takes_required_widening = False
     with pytest.raises(JobFailed, match=r"Column `code` cannot change mode.*relax_columns"):
         alter_table(jobs(), table(), changes(widen={"code": "STRING(5)"}))
 

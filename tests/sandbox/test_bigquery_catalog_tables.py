@@ -190,3 +190,16 @@ def test_a_job_runs_where_the_catalogs_bucket_is(sandbox, client):
     assert client.query("SELECT * FROM local.far.shop.t").location == "EU"
     with pytest.raises(NotFound, match="was not found in location US"):
         client.query("SELECT * FROM local.far.shop.t", location="US").result()
+
+
+def test_table_management_opts_a_table_in_and_switching_it_off_leaves_dml_on(sandbox, catalog, rows):
+    table = catalog.create_table("shop.t", pa.schema({"id": pa.int64()}))
+    alter = f"ALTER TABLE {T} SET OPTIONS(`properties.gcp.biglake.table-management`='{{}}')".format
+    for setting, words in (("true", "'enabled' or 'disabled'"), ("disabled", "read-only")):
+        with pytest.raises(ApiError, match=words):
+            sandbox.query(alter(setting))
+    for number, (setting, stored) in enumerate((("enabled", "true"), ("disabled", "false"))):
+        sandbox.query(alter(setting))
+        assert table.refresh().properties["gcp.biglake.table-management.enabled"] == stored
+        sandbox.query(f"INSERT {T} VALUES ({number})")
+    assert rows() == [(0,), (1,)]

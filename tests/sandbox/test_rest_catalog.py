@@ -15,10 +15,12 @@ ROWS = pa.table({"id": [1, 2]})
 OPT_IN = {"gcp.biglake.bigquery-dml.enabled": "true"}
 
 
-def connect(sandbox, warehouse="bl://projects/local/catalogs/lakehouse"):
+def connect(sandbox, warehouse="bl://projects/local/catalogs/lakehouse", asks=None):
+    asks = sandbox.bigquery.catalog_vends_credentials if asks is None else asks
+    header = {"header.X-Iceberg-Access-Delegation": "vended-credentials" if asks else ""}
     files = {key: value for key, value in sandbox.catalog_properties().items() if key != "py-catalog-impl"}
     uri = sandbox.environment["BIGLAKE_EMULATOR_HOST"] + "/iceberg/v1/restcatalog"
-    return RestCatalog("rest", **files | {"uri": uri, "warehouse": warehouse})
+    return RestCatalog("rest", **files | header | {"uri": uri, "warehouse": warehouse})
 
 
 @pytest.fixture
@@ -109,6 +111,19 @@ def test_a_bucket_names_the_catalog_of_its_name(sandbox):
     assert connect(sandbox, "gs://lake").list_namespaces() == [("a",)]
     reply = requests.get(f"{sandbox.url}/iceberg/v1/restcatalog/v1/projects/local/catalogs/absent/namespaces")
     assert (reply.status_code, reply.json()["error"]["type"]) == (404, "NotFoundException")
+
+
+@pytest.mark.parametrize(("vends", "words"), [(True, "must be present"), (False, "must not contain")])
+def test_a_table_is_given_only_with_the_header_of_the_credential_mode(sandbox, vends, words):
+    sandbox.bigquery.catalog_vends_credentials = vends
+    sandbox.catalog("lakehouse").create_table("shop.t", ROWS.schema).append(ROWS)
+    wrong = connect(sandbox, asks=not vends)
+
+    with pytest.raises(exceptions.BadRequestError, match=words):
+        wrong.load_table("shop.t")
+    with pytest.raises(exceptions.BadRequestError, match=words):
+        wrong.create_table("shop.other", ROWS.schema)
+    assert connect(sandbox, asks=vends).load_table("shop.t").scan().to_arrow() == ROWS
 
 
 def test_a_catalog_outlives_its_sandbox(tmp_path):

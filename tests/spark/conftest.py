@@ -80,6 +80,7 @@ def spark(iceberg_jar, shared_sandbox, tmp_path_factory):
         "type": "rest",
         "uri": f"{shared_sandbox.url}/iceberg/v1/restcatalog",
         "warehouse": "bl://projects/local/catalogs/lakehouse",
+        "header.X-Iceberg-Access-Delegation": "vended-credentials",
         "io-impl": "org.apache.iceberg.hadoop.HadoopFileIO",
         "cache-enabled": "false",
     }

@@ -7,6 +7,7 @@ from itertools import count
 
 from airflow_iceberg_provider.sandbox.api import not_implemented
 from airflow_iceberg_provider.sandbox.bigquery.catalog import Table
+from airflow_iceberg_provider.sandbox.bigquery.catalog_tables import CatalogTable
 from airflow_iceberg_provider.sandbox.bigquery.clauses import (
     options_patch,
     parse_column,
@@ -23,6 +24,7 @@ from airflow_iceberg_provider.sandbox.bigquery.results import Result
 from airflow_iceberg_provider.sandbox.bigquery.session import Session
 from airflow_iceberg_provider.sandbox.bigquery.tables import checked, merge_patch
 
+_MANAGEMENT = "properties.gcp.biglake.table-management"
 _WIDER = {"INT64": ("NUMERIC", "BIGNUMERIC", "FLOAT64"), "NUMERIC": ("BIGNUMERIC", "FLOAT64")}
 
 
@@ -37,10 +39,12 @@ def alter_table(tokens: Tokens, scope: Scope) -> Result:
     if if_exists and session.find(table_id) is None:
         return ddl_result("ALTER_TABLE", table_id, "SKIP")
     old = session.table(table_id)
-    session.catalog.check_writable(old)
     alteration = _Alteration(tokens, session, old)
     actions = tokens.separated(alteration.apply)
     tokens.expect_end()
+    # Table management is how BigQuery itself opts a read-only catalog table in.
+    if actions != ["SET"] or not (isinstance(alteration.table, CatalogTable) and alteration.table.management):
+        session.catalog.check_writable(old)
     if "RENAME COLUMN" in actions and len(set(actions)) > 1:
         raise invalid_query("RENAME COLUMN cannot be used with other ALTER TABLE actions in one statement")
     if actions.count("ALTER COLUMN") > 1 and not session.catalog.settings.several_alter_columns:
@@ -115,6 +119,8 @@ class _Alteration:
         tokens, field = self._tokens, self._existing()
         if tokens.take("SET DATA TYPE"):
             wanted = parse_type(tokens, self._session, "")
+            if field and field.mode == "REQUIRED" and not self._session.catalog.settings.takes_required_widening:
+                raise invalid_query(f"Column `{field.name}` cannot change mode via SET DATA TYPE.")
             if field:
                 self._swap(field, self._widened(field, wanted))
         elif tokens.take("DROP NOT NULL"):
@@ -136,7 +142,12 @@ class _Alteration:
         if not self._tokens.sees("OPTIONS"):
             raise self._tokens.unexpected("OPTIONS")
         kind = "standard" if self.table.holds_rows else "unchangeable"
-        patch = options_patch(parse_options(self._tokens, self._session), kind)
+        options = parse_options(self._tokens, self._session)
+        if isinstance(self.table, CatalogTable) and _MANAGEMENT in options:
+            if (setting := options.pop(_MANAGEMENT)) not in ("enabled", "disabled"):
+                raise invalid_query(f"The option {_MANAGEMENT} is 'enabled' or 'disabled', not {setting!r}.")
+            self.table = replace(self.table, management=setting == "enabled")
+        patch = options_patch(options, kind)
         # The option replaces the labels, where a patch adds to them.
         kept = merge_patch(self.table.properties, {"labels": None} if "labels" in patch else {})
         self.table = replace(self.table, properties=merge_patch(kept, patch))

@@ -24,6 +24,7 @@ from airflow_iceberg_provider.sandbox.bigquery.names import (
     ConnectionId,
     TableId,
     check_dataset_name,
+    single_slashes,
     spell_location,
 )
 from airflow_iceberg_provider.sandbox.bigquery.settings import Settings
@@ -107,7 +108,7 @@ class Table:
 
     @property
     def storage_uri(self) -> str:
-        return str(self.properties["biglakeConfiguration"]["storageUri"]).rstrip("/")
+        return single_slashes(self.properties["biglakeConfiguration"]["storageUri"]).rstrip("/")
 
     @property
     def partition_column(self) -> str | None:

@@ -16,7 +16,13 @@ from pyiceberg.partitioning import PartitionSpec
 from pyiceberg.schema import Schema
 from pyiceberg.table import CommitTableResponse, CreateTableTransaction, Transaction
 from pyiceberg.table import Table as IcebergTable
-from pyiceberg.table.update import AddSchemaUpdate, SetCurrentSchemaUpdate, TableRequirement, TableUpdate
+from pyiceberg.table.update import (
+    AddSchemaUpdate,
+    SetCurrentSchemaUpdate,
+    SetPropertiesUpdate,
+    TableRequirement,
+    TableUpdate,
+)
 from pyiceberg.typedef import Record
 from pyiceberg.types import NestedField
 
@@ -115,7 +121,7 @@ class UnifiedCatalog(Catalog):
         catalog, identifier = self._place(table.id)
         try:
             if isinstance(table, CatalogTable):
-                iceberg = self._commit_rows(catalog, table) if by_dml else _commit_schema(catalog, table)
+                iceberg = self._commit_rows(catalog, table) if by_dml else _commit_alteration(catalog, table)
             else:
                 iceberg = self._create(catalog, identifier, table)
         except (CommitFailedException, NoSuchTableError, TableAlreadyExistsError):
@@ -236,17 +242,23 @@ def _converted(values: pa.ChunkedArray, kind: pa.DataType) -> pa.ChunkedArray | 
     return pa.array(values.to_pylist(), kind) if pa.types.is_nested(kind) else values.cast(kind)
 
 
-def _commit_schema(catalog: LakehouseCatalog, table: CatalogTable) -> IcebergTable:
+def _commit_alteration(catalog: LakehouseCatalog, table: CatalogTable) -> IcebergTable:
     iceberg = table.iceberg
     old = {before.id: (column, before) for column, before in zip(iceberg.schema().fields, table.stored, strict=True)}
     columns = [_altered(*old[field.id], field) if field.id in old else _nested_field(field) for field in table.fields]
     schema_id = max(iceberg.schemas()) + 1
     schema = Schema(*columns, schema_id=schema_id, identifier_field_ids=iceberg.schema().identifier_field_ids)
-    # Without an id, the second update selects the schema that the first one adds.
-    updates = AddSchemaUpdate.model_validate({"schema": schema}), SetCurrentSchemaUpdate()
-    if schema.fields == iceberg.schema().fields:
+    updates: list[TableUpdate] = []
+    if schema.fields != iceberg.schema().fields:
+        # Without an id, the second update selects the schema that the first one adds.
+        updates += [AddSchemaUpdate.model_validate({"schema": schema}), SetCurrentSchemaUpdate()]
+    if table.management is not None:
+        # Switching management on switches DML on, and switching it off leaves DML on.
+        properties = {TABLE_MANAGEMENT: str(table.management).lower(), BIGQUERY_DML: "true"}
+        updates.append(SetPropertiesUpdate(updates=properties))
+    if not updates:
         return iceberg
-    reply = catalog.commit_onto(iceberg, (), updates)
+    reply = catalog.commit_onto(iceberg, (), tuple(updates))
     return IcebergTable(iceberg.name(), reply.metadata, reply.metadata_location, iceberg.io, catalog)
 
 

@@ -35,6 +35,8 @@ class CatalogTable(Table):
     # The columns as the catalog has them, which a statement that changes `fields` leaves alone.
     stored: Fields
     made_by_bigquery: bool
+    # Whether to switch table management on or off, if a statement asks for either.
+    management: bool | None = None
 
     @classmethod
     def of(

@@ -100,3 +100,8 @@ def check_labels(labels: Resource) -> None:
 
 def _is_label_text(text: str) -> bool:
     return len(text) <= 63 and text == text.lower() and re.fullmatch(r"[\w-]*", text) is not None
+
+
+def single_slashes(uri: str) -> str:
+    """A `gs://` URI as BigQuery reads it: repeated slashes count as one."""
+    return re.sub("(?<!^gs:)/{2,}", "/", uri)

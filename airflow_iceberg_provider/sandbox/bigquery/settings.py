@@ -17,6 +17,8 @@ class Settings:
     update_limit: tuple[int, float] | None = (5, 10.0)
     # The project's default for a load's `columnNameCharacterMap`: STRICT, V1 or V2.
     default_column_name_map: str = "STRICT"
+    # The Lakehouse catalogs' credential mode. A request for a table must ask for vended credentials, or else must not.
+    catalog_vends_credentials: bool = True
 
     # Google does not document the rest, so callers must be right either way.
 
@@ -50,11 +52,19 @@ class Settings:
     replace_deletes_exports: bool = False
     # Parquet's nanoseconds are read as an INT64, and not as a TIMESTAMP or a TIME that is cut to microseconds.
     nanoseconds_as_integers: bool = True
+    # A `bl://` warehouse opens a single-bucket catalog, which is one whose warehouse is the bucket of its own name.
+    bl_opens_single_bucket: bool = True
+    # The REST catalog leaves a reply's empty lists and maps out, as Google's other APIs do.
+    catalog_omits_empty_fields: bool = False
 
     # Nor does Google say whether it takes the following. Each is refused when its switch is false.
 
     # A new managed table in a folder that a dropped one had.
     takes_used_folder: bool = True
+    # A `storage_uri` with repeated slashes, which then count as one, as they do in a load's URIs.
+    takes_repeated_slashes: bool = True
+    # SET DATA TYPE on a REQUIRED column.
+    takes_required_widening: bool = True
     # DML on a managed table that reads a temporary external table.
     takes_files_in_dml: bool = True
     # A load whose schema gives a DATETIME for a Parquet timestamp.

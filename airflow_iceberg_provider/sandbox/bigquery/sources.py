@@ -21,6 +21,7 @@ from airflow_iceberg_provider.sandbox.bigquery.fields import (
     walk,
 )
 from airflow_iceberg_provider.sandbox.bigquery.hive import partition_columns
+from airflow_iceberg_provider.sandbox.bigquery.names import single_slashes
 from airflow_iceberg_provider.sandbox.bigquery.parquet import read_parquet
 from airflow_iceberg_provider.sandbox.storage import Storage, split_uri
 
@@ -149,8 +150,7 @@ def _expand(storage: Storage, uris: list[str]) -> list[list[str]]:
     for given in uris:
         if "," in given:
             raise invalid(f"Source URI must not contain the ',' character: {given}")
-        # Repeated slashes count as one, so an object with such a name cannot be named.
-        uri = re.sub("(?<!^gs:)/{2,}", "/", given)
+        uri = single_slashes(given)
         before, wildcard, after = uri.partition("*")
         if "*" in after:
             raise invalid(f"Using multiple asterisks in Google Cloud Storage source URI is not supported: {uri}")

@@ -143,6 +143,8 @@ def _configure_managed(catalog: Catalog, table: Table) -> Table:
     uri = configuration.get("storageUri", "")
     if not uri.startswith("gs://") or "*" in uri:
         raise invalid(f"The storage URI of a BigLake table must be a gs:// prefix without a wildcard, not '{uri}'.")
+    if "//" in uri.removeprefix("gs://") and not catalog.settings.takes_repeated_slashes:
+        raise invalid(f"The storage URI of a BigLake table must not have repeated slashes: '{uri}'.")
     catalog.storage.require_bucket(split_uri(uri)[0])
     if not configuration.get("connectionId"):
         raise invalid("A BigLake table for Apache Iceberg needs a connection.")
