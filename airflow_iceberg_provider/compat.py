@@ -53,8 +53,12 @@ def loop_position(task_instance: Any) -> tuple[int, int]:
     Clearing the gate that ends an iteration discards the later iterations. Airflow makes them anew in the next
     trajectory. Loops cannot be nested, or lie inside a mapped task group.
     """
-    loop = getattr(task_instance, "loop", None)
-    return (loop.index, loop.trajectory) if loop else (1, 1)
+    loop = _loop(task_instance)
+    return (int(loop.index), int(loop.trajectory)) if loop else (1, 1)
+
+
+def _loop(task_instance: Any) -> Any:
+    return getattr(task_instance, "loop", None) if AIRFLOW_3_4 else None
 
 
 def stored_state(context: Any) -> tuple[str | None, bool]:
@@ -74,7 +78,7 @@ def stored_state(context: Any) -> tuple[str | None, bool]:
         except (AirflowRuntimeError, ServerResponseError):
             # A worker gets the refusal as the first of these, and a test run as the second.
             is_later_try = True
-    if getattr(ti, "loop", None):
+    if _loop(ti):
         # Airflow gives the state of a loop's latest iteration only, which may be another one. But from 3.4 on, a try
         # that is reset or retried is replaced at once, so the store's answer is enough.
         return ("scheduled" if is_later_try else "running"), is_later_try

@@ -8,6 +8,7 @@ import signal
 import threading
 from contextlib import suppress
 from datetime import UTC, datetime, timedelta
+from unittest.mock import MagicMock
 
 import pytest
 from airflow.providers.common.compat.sdk import AirflowTaskTimeout
@@ -204,6 +205,12 @@ def test_an_execution_timeout_cancels_the_job(sandbox, run_task, rows):
     with suppress(AirflowTaskTimeout):
         assert run_task(DML, check=False, sql=INSERT, execution_timeout=timedelta(hours=1)).state == "failed"
     assert "jobs.cancel" in [request.operation for request in sandbox.requests]
+
+
+def test_an_operator_runs_in_a_unit_test_with_a_mocked_context(rows):
+    ti = MagicMock(dag_id="dag", run_id="run", task_id="task", map_index=-1, try_number=1, max_tries=0)
+    result = DML(task_id="task", sql=INSERT).execute({"ti": ti, "dag_run": MagicMock(start_date=None)})
+    assert result["rows_inserted"] == 1
 
 
 def test_each_call_of_the_hook_exports_anew(sandbox, rows):
