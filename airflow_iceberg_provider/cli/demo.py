@@ -85,6 +85,8 @@ class _Demo:
         self._output = output
 
     def run(self) -> None:
+        from airflow.settings import dispose_orm
+
         from airflow_iceberg_provider.testing.dags import DagRunFailed
 
         try:
@@ -93,6 +95,10 @@ class _Demo:
             self._change_feed()
         except DagRunFailed as failure:
             self.problems.append(str(failure))
+        finally:
+            # Airflow would close its database at exit, when the output no longer goes to the log. Airflow 3.4 prints a
+            # harmless traceback as it does so.
+            dispose_orm()
 
     def _bigquery_writes(self) -> None:
         from pyiceberg.table import StaticTable
