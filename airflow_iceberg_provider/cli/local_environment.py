@@ -106,14 +106,14 @@ def _open_sandbox(folder: Path, port: int) -> Iterator[Sandbox]:
             yield sandbox
 
 
-def free_port(wanted: int = 0) -> int:
-    """Check that the loopback port ``wanted`` is free, and return it. For 0, return any free port."""
+def free_port(wanted: int = 0, option: str = "--port") -> int:
+    """Check that the loopback port that ``option`` asks for is free, and return it. For 0, return any free port."""
     try:
         with socket.create_server((LOOPBACK, wanted)) as probe:
             return int(probe.getsockname()[1])
     except OSError as error:
         reason = os.strerror(error.errno or 0)
-        raise IcebergError(f"Cannot listen on port {wanted}: {reason}. Choose another, or 0 for any.") from None
+        raise IcebergError(f"Cannot listen on port {wanted}: {reason}. Give {option} another, or 0 for any.") from None
 
 
 def interrupt_on_signals() -> None:

@@ -38,7 +38,7 @@ def run_sandbox(output: Output, folder: Path | None, port: int, ui_port: int | N
     """Serve until a signal arrives. With a ``ui_port``, also run Airflow on ``dags``, or else on the examples."""
     interrupt_on_signals()
     if ui_port is not None:
-        ui_port = free_port(ui_port)
+        ui_port = free_port(ui_port, "--ui-port")
     with (
         suppress(KeyboardInterrupt),
         scratch_folder() as scratch,

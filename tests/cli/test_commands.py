@@ -130,3 +130,4 @@ def test_a_busy_port_is_named_before_airflow_starts(spawn):
         port = taken.getsockname()[1]
         code, out, err = finish(spawn("sandbox", "--airflow", "--ui-port", port))
     assert (code, out, f"Cannot listen on port {port}" in err) == (3, "", True)
+    assert "--ui-port" in err
