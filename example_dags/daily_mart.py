@@ -3,6 +3,7 @@
 from datetime import UTC, datetime
 
 from airflow.providers.common.compat.sdk import DAG
+from airflow.timetables.interval import CronDataIntervalTimetable
 
 from airflow_iceberg_provider.operators import BigQueryIcebergLoadParquetOperator, BigQueryIcebergLoadQueryOperator
 
@@ -15,7 +16,8 @@ GROUP BY city
 
 with DAG(
     "daily_mart",
-    schedule="@daily",
+    # With this timetable, `ds` is the day that has just ended. With a bare "@daily", Airflow 3 gives the new day.
+    schedule=CronDataIntervalTimetable("@daily", "UTC"),
     start_date=datetime(2026, 3, 1, tzinfo=UTC),
     catchup=False,
     default_args={"retries": 3},

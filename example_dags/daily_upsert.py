@@ -3,12 +3,14 @@
 from datetime import UTC, datetime
 
 from airflow.providers.common.compat.sdk import DAG
+from airflow.timetables.interval import CronDataIntervalTimetable
 
 from airflow_iceberg_provider.operators import BigQueryIcebergCreateTableOperator, BigQueryIcebergLoadParquetOperator
 
 with DAG(
     "daily_upsert",
-    schedule="@daily",
+    # With this timetable, `ds` is the day that has just ended. With a bare "@daily", Airflow 3 gives the new day.
+    schedule=CronDataIntervalTimetable("@daily", "UTC"),
     start_date=datetime(2026, 1, 1, tzinfo=UTC),
     catchup=False,
     default_args={"table": "lake.orders", "retries": 3},

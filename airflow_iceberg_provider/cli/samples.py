@@ -74,7 +74,7 @@ class SampleWriter:
         if time.monotonic() < self._due:
             return
         self._due = time.monotonic() + _SECONDS_BETWEEN_WRITES
-        # On Airflow 2 a run's logical date is the start of its interval, so it can be two days ago.
+        # A run's logical date is the start of its interval, so it can be two days ago.
         for days in range(-2, 2):
             put_orders(self._sandbox, datetime.now(UTC).date() + timedelta(days))
         now = int(time.time())
