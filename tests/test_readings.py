@@ -166,7 +166,7 @@ def test_an_external_table_follows_exports_across_a_replace(sandbox, bigquery, c
 def test_a_file_that_bigquery_refuses_leaves_the_table_as_it_was(
     sandbox, bigquery, refresh, cloud, switch, fields, name, words
 ):
-    setattr(bigquery, switch, False)
+    vars(bigquery).update({switch: False}, patch_reads_metadata=True, autodetect_without_null_schema=True)
     writer = Writer(sandbox, "hadoop")
     writer.commit()
     refresh(FOLDER)
@@ -184,6 +184,7 @@ def test_a_folder_with_repeated_slashes_is_exported_and_purged_as_one(sandbox, b
         sandbox.query(f"CREATE TABLE lake.orders (id INT64) WITH CONNECTION `us.lake` OPTIONS(storage_uri='{folder}')")
     else:
         create(folder=folder)
+    sandbox.query("INSERT lake.orders VALUES (1)")
     table = cloud.bigquery.get_table(ORDERS)
     assert export_table(jobs(), table).metadata_uri in sandbox.list("gs://lake/a/orders/metadata/")
     drop_table(jobs(), ORDERS, table.storage_uri)

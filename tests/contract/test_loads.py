@@ -44,7 +44,7 @@ def test_a_load_job_matches_columns_by_name_and_infers_lists(site):
 @pytest.mark.unproven
 def test_a_statement_reads_files_of_several_schemas_and_their_folders(site):
     site.managed("(at_zone TIMESTAMP, local DATETIME, price NUMERIC, tags ARRAY<INT64>, day DATE)")
-    times = {"at_zone": pa.array([MOMENT], pa.timestamp("ns", "UTC")), "local": [MOMENT]}
+    times = {"at_zone": pa.array([MOMENT], pa.timestamp("us", "UTC")), "local": [MOMENT]}
     put(site, times, "raw/day=2026-03-01/a.parquet")
     put(site, {"price": pa.array([Decimal("1.5")], pa.decimal128(38, 18)), "tags": [[2, 1]]}, "raw/day=2026-03-02/b")
     load(site, f"{site.folder}/raw/")

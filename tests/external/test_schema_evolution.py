@@ -227,8 +227,10 @@ class TestManagedTags:
 
     @pytest.mark.parametrize("protection", PROTECTIONS)
     def test_a_column_whose_protection_cannot_be_copied_is_published_only_if_it_is_protected_there_too(
-        self, monkeypatch, cloud, managed, refresh, external, protection
+        self, monkeypatch, sandbox, cloud, managed, refresh, external, protection
     ):
+        sandbox.bigquery.export_unchanged = True
+
         def find_table(table_id, find=cloud.bigquery.find_table):
             if (table := find(table_id)) and table_id in protected:
                 table.fields[0] |= protection
