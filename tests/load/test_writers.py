@@ -73,11 +73,13 @@ def test_each_file_of_the_corpus_loads_as_pyarrow_reads_it_or_names_a_limit(eith
 
 @pytest.mark.parametrize("name", ["polars", "spark", "spark_legacy"])
 def test_files_of_polars_and_spark(either, cloud, name):
+    either.sandbox.bigquery.nanoseconds_as_integers = True
     types = check_round_trip(either, cloud, (Path(__file__).parent / "files" / f"{name}.parquet").read_bytes())
     assert types.items() >= {"instant": "TIMESTAMP", "local": "DATETIME", "tags": "ARRAY<STRING>"}.items()
 
 
 def test_a_file_of_duckdb(either, cloud, tmp_path):
+    either.sandbox.bigquery.nanoseconds_as_integers = True
     duckdb.connect().execute(f"""
         COPY (SELECT 1::UTINYINT AS id, 1.5 AS price, uuid() AS token, TIMESTAMP_NS '2026-01-02 03:04:05' AS local,
             'a'::ENUM('a', 'b') AS kind, '{{"a": 1}}'::JSON AS document, MAP {{'k': [1, 2]}} AS counts, NULL AS nothing,

@@ -140,7 +140,7 @@ def test_evolve_and_replace_need_no_patch(catalog, jobs):
 def test_many_descriptions_stay_within_the_limit_on_table_updates(sandbox, catalog, jobs):
     columns = [{"name": name, "type": "STRING"} for name in "abcdefgh"]
     create(jobs(), schema_fields=columns)
-    sandbox.bigquery.update_limit = (5, 3600)
+    sandbox.bigquery.update_limit, sandbox.bigquery.several_alter_columns = (5, 3600), True
     described = [column | {"description": "Text"} for column in columns]
     evolved = create(jobs(), "evolve", schema_fields=described, description="Letters")
     assert [column.description for column in evolved.schema] == ["Text"] * 8
