@@ -184,7 +184,7 @@ def test_a_bad_write_is_undone_after_its_audit_and_by_hand(lake, new_dag, tmp_pa
 
     lake.query("DELETE lake.orders WHERE TRUE")
     (file := tmp_path / "undo.py").write_text(by_hand)
-    exec(compile(by_hand, file, "exec"), names)
+    exec(compile(by_hand, file, "exec"), names := {})
     run_dag(names["dag"], run_conf={"as_of": tasks["write"].value["restore_as_of"]})
     assert lake.query("SELECT status FROM lake.orders") == [{"status": "new"}]
 

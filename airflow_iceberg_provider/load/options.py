@@ -112,7 +112,10 @@ class LoadOptions:
             raise InvalidArgument(f"create_table must be a dictionary of arguments, not {self.create_table!r}.")
         makes_unpartitioned = self.create_table and not any(map(self.create_table.get, ("partition_by", "like")))
         if self.mode == "overwrite_partitions" and makes_unpartitioned:
-            raise InvalidArgument("write_mode='overwrite_partitions' needs partition_by in create_table.")
+            raise InvalidArgument(
+                "write_mode='overwrite_partitions' needs partition_by in create_table, which has only "
+                f"{', '.join(map(str, self.create_table or ()))}."
+            )
         for argument, paths in (("merge_keys", self.keys), ("merge_order_by", [path for path, _ in self.order])):
             for column in {path.partition(".")[0] for path in paths}.intersection(self.ignored):
                 raise InvalidArgument(f"ignore_columns names {column!r}, which {argument} needs the table to store.")

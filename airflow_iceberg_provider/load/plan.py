@@ -33,7 +33,7 @@ from airflow_iceberg_provider.managed.create import create_table
 from airflow_iceberg_provider.managed.history import Memory, MemoryState, describe_merge
 from airflow_iceberg_provider.managed.kinds import kind_of
 from airflow_iceberg_provider.managed.table_spec import TableSpec
-from airflow_iceberg_provider.model.errors import IcebergError, JobFailed, NothingToDo, Refused
+from airflow_iceberg_provider.model.errors import IcebergError, JobFailed, NotFound, NothingToDo, Refused
 from airflow_iceberg_provider.model.ids import TableId
 from airflow_iceberg_provider.model.jobs import Job, is_temporary, row_counts
 from airflow_iceberg_provider.model.results import Result
@@ -63,7 +63,11 @@ def load(jobs: JobRunner, table_id: TableId, source: Source, options: LoadOption
     created = _create(jobs, table_id, source, options) if options.create_table is not None else Result()
     if created is None:
         return Result(table_id, rows_inserted=0, rows_updated=0, rows_deleted=0, last_write=0)
-    table = kind.writable(created.as_read or kind.get(jobs.cloud))
+    if not (found := created.as_read or kind.find(jobs.cloud)):
+        raise NotFound(
+            f"Table {table_id} does not exist. Check its name, or set create_table to have the load make it."
+        )
+    table = kind.writable(found)
 
     # Add the new columns, and then write. Only a feed with more new files than one job takes goes round again.
     alters: list[Job] = []
