@@ -21,7 +21,7 @@ def measure(deployment, quick):
     lines = []
     for kind, (source, goal) in _KINDS.items():
         # The commits fall evenly between two polls.
-        repeats = 1 if quick or not goal else 3
+        repeats = 1 if quick or not goal else 5
         phases = [(repeat + 0.5) / repeats for repeat in range(repeats)]
         ours, stock = (median(_delays(deployment, side, kind, phases)) for side in ("ours", "stock"))
         lines.append(compare(f"* Commit to refreshed table: {source}", ours, stock, "s", goal))

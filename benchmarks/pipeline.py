@@ -17,7 +17,7 @@ def measure(deployment, quick):
     for part in range(FILES):
         deployment.sandbox.put_parquet(f"gs://raw/orders/{part}.parquet", rows[part::FILES])
     runs = {side: [] for side in ("ours", *RIVALS)}
-    for _ in range(1 if quick else 3):
+    for _ in range(1 if quick else 5):
         for side, times in runs.items():
             times.append(_run_twice(deployment, side, rows))
             progress("  {}: {:.2f} s, and then {:.2f} s".format(side, *times[-1]))
