@@ -147,7 +147,7 @@ class ReadAhead:
         self._is_closed = False
 
     def begin(self, read: Callable[[*Arguments], object], *arguments: *Arguments) -> None:
-        if not self._is_closed:
+        if not self._is_closed and (read, arguments) not in self._begun:
             self._begun[read, arguments] = _EarlyRead(lambda: read(*arguments))
 
     def take(self, read: Callable[[*Arguments], Outcome], *arguments: *Arguments) -> Outcome:

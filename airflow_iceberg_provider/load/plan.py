@@ -64,9 +64,7 @@ def load(jobs: JobRunner, table_id: TableId, source: Source, options: LoadOption
     if created is None:
         return Result(table_id, rows_inserted=0, rows_updated=0, rows_deleted=0, last_write=0)
     if not (found := created.as_read or kind.find(jobs.cloud)):
-        raise NotFound(
-            f"Table {table_id} does not exist. Check its name, or set create_table to have the load make it."
-        )
+        raise NotFound(f"Table {table_id} does not exist. Check its name, or have create_table make it.")
     table = kind.writable(found)
 
     # Add the new columns, and then write. Only a feed with more new files than one job takes goes round again.
@@ -385,6 +383,7 @@ def _result(jobs: JobRunner, last: _Step, created: Result, alters: Sequence[Job]
         schema_changes=(*created.schema_changes, *(words for job in alters for words in described_changes(job))),
         job=writes[-1] if writes else created.job,
         schema=table.schema,
+        as_read=table,
         inputs=source.inputs or tuple(dict.fromkeys(read)),
         last_write=None if writes or changed else last_write,
     )

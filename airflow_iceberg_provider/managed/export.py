@@ -169,6 +169,9 @@ def export_written(jobs: JobRunner, written: Result) -> Result:
     """Export each managed table that ``written`` names, and add the files to the result."""
 
     def export(result: Result) -> Result:
+        if (known := result.as_read) and kind_of(known.id).has_own_storage:
+            jobs.look_ahead(export_step(known.id), known.location)
+            jobs.reads.begin(_hinted_version, jobs.cloud.storage, known.storage_uri)
         table = jobs.cloud.bigquery.find_table(result.table) if result.table else None
         if not (table and table.kind == kind_of(table.id).name):
             if result.table:

@@ -70,7 +70,7 @@ class Result:
     inputs: tuple[TableId | str, ...] = field(default=(), compare=False)
     # Set by a task that had nothing to write: when the table was last written, or 0 if no export can be owed.
     last_write: float | None = field(default=None, compare=False)
-    # Set by a create that has just read the table, so that a load after it need not.
+    # The table as the task last read it. That spares a load after a create one read, and lets an export begin sooner.
     as_read: Table | None = field(default=None, compare=False)
     # Further tables that the same task changed.
     others: tuple[Result, ...] = field(default=(), compare=False)
