@@ -37,6 +37,17 @@ def rfc3339(seconds: float) -> str:
     return datetime.fromtimestamp(seconds, UTC).isoformat(timespec="milliseconds").replace("+00:00", "Z")
 
 
+def merge_patch(old: Resource, patch: Resource) -> Resource:
+    """Apply a PATCH request: objects are merged, a null deletes its key, and any other value replaces the old one."""
+    merged = dict(old)
+    for key, value in patch.items():
+        if value is None:
+            merged.pop(key, None)
+        else:
+            merged[key] = merge_patch(merged.get(key) or {}, value) if isinstance(value, dict) else value
+    return merged
+
+
 @dataclass
 class Request:
     """One HTTP request. Header names are lower-case; a repeated query parameter is joined with commas."""

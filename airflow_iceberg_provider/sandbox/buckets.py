@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import time
 
-from airflow_iceberg_provider.sandbox.api import ApiError, Request, Resource, Route, rfc3339
+from airflow_iceberg_provider.sandbox.api import ApiError, Request, Resource, Route, merge_patch, rfc3339
 from airflow_iceberg_provider.sandbox.objects import check_preconditions
 from airflow_iceberg_provider.sandbox.storage import Storage
 
@@ -31,7 +31,7 @@ class Buckets:
         ]
 
     def _insert(self, request: Request) -> Resource:
-        settings = _merge({}, request.json)
+        settings = merge_patch({}, request.json)
         if not request.query.get("project"):
             raise ApiError(400, "required", "Required parameter: project")
         name, location = str(settings.pop("name", "")), str(settings.pop("location", "US"))
@@ -51,7 +51,7 @@ class Buckets:
             bucket = self._get(request)
             changes = {name: value for name, value in request.json.items() if name not in _FIXED}
             changes |= {"metageneration": str(int(bucket["metageneration"]) + 1), "updated": rfc3339(time.time())}
-            self._storage.save_bucket(bucket["name"], _as_stored(_merge(bucket, changes)))
+            self._storage.save_bucket(bucket["name"], _as_stored(merge_patch(bucket, changes)))
             return self._storage.bucket(bucket["name"])
 
     def _get_policy(self, request: Request) -> Resource:
@@ -77,16 +77,6 @@ class Buckets:
             raise ApiError(400, "required", "Required parameter: permissions")
         held = [name for name in request.query["permissions"].split(",") if name not in self.denied_permissions]
         return {"kind": "storage#testIamPermissionsResponse", **({"permissions": held} if held else {})}
-
-
-def _merge(resource: Resource, patch: Resource) -> Resource:
-    merged = dict(resource)
-    for name, value in patch.items():
-        if value is None:
-            merged.pop(name, None)
-        else:
-            merged[name] = _merge(merged.get(name, {}), value) if isinstance(value, dict) else value
-    return merged
 
 
 def _as_stored(bucket: Resource) -> Resource:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 from itertools import count
 
-from airflow_iceberg_provider.sandbox.api import not_implemented
+from airflow_iceberg_provider.sandbox.api import merge_patch, not_implemented
 from airflow_iceberg_provider.sandbox.bigquery.catalog import Table
 from airflow_iceberg_provider.sandbox.bigquery.catalog_tables import CatalogTable
 from airflow_iceberg_provider.sandbox.bigquery.clauses import (
@@ -22,7 +22,7 @@ from airflow_iceberg_provider.sandbox.bigquery.lexer import Tokens
 from airflow_iceberg_provider.sandbox.bigquery.queries import Scope
 from airflow_iceberg_provider.sandbox.bigquery.results import Result
 from airflow_iceberg_provider.sandbox.bigquery.session import Session
-from airflow_iceberg_provider.sandbox.bigquery.tables import checked, merge_patch
+from airflow_iceberg_provider.sandbox.bigquery.tables import checked
 
 _MANAGEMENT = "properties.gcp.biglake.table-management"
 _WIDER = {"INT64": ("NUMERIC", "BIGNUMERIC", "FLOAT64"), "NUMERIC": ("BIGNUMERIC", "FLOAT64")}

@@ -6,19 +6,13 @@ from sqlglot import exp
 
 from airflow_iceberg_provider.sandbox.bigquery.fields import TIME_TYPES, Field
 from airflow_iceberg_provider.sandbox.bigquery.lexer import quoted
-
-_COERCIONS = {
-    "INT64": ("NUMERIC", "BIGNUMERIC", "FLOAT64"),
-    "NUMERIC": ("BIGNUMERIC", "FLOAT64"),
-    "BIGNUMERIC": ("FLOAT64",),
-    "DATE": ("DATETIME",),
-}
+from airflow_iceberg_provider.sandbox.bigquery.types import COERCIONS
 
 
 def assignable(value: Field, column: Field) -> bool:
     """Only a scalar is coerced: an array or a struct must have the column's very types, whatever its names."""
     scalars = not (value.repeated or column.repeated)
-    return _equivalent(value, column) or (scalars and column.type in _COERCIONS.get(value.type, ()))
+    return _equivalent(value, column) or (scalars and column.type in COERCIONS.get(value.type, ()))
 
 
 def _equivalent(one: Field, other: Field) -> bool:

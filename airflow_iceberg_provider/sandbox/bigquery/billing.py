@@ -11,7 +11,7 @@ import pyarrow.compute as pc
 from airflow_iceberg_provider.sandbox.bigquery.arrays import plain
 from airflow_iceberg_provider.sandbox.bigquery.catalog import Catalog, DataFile, FileSummary, Table
 from airflow_iceberg_provider.sandbox.bigquery.datafiles import read_file
-from airflow_iceberg_provider.sandbox.bigquery.fields import Field, Fields, find_field
+from airflow_iceberg_provider.sandbox.bigquery.fields import Field, Fields
 
 _MEBIBYTE = 2**20
 _MINIMUM_FOR_A_TABLE = 10 * _MEBIBYTE
@@ -43,7 +43,7 @@ def summary(catalog: Catalog, table: Table, file: DataFile) -> FileSummary:
     if file.location not in catalog.summaries:
         rows = read_file(catalog, table, file)
         sizes = Counter({field.id: _size(field, plain(rows[field.name])) for field in table.fields})
-        column = find_field(table.fields, table.partition_column or "")
+        column = table.partition_field
         catalog.summaries[file.location] = FileSummary(sizes, column and pc.unique(rows[column.name]))
     return catalog.summaries[file.location]
 

@@ -6,7 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Collection
 from contextlib import ExitStack
 from dataclasses import replace
-from datetime import UTC, datetime, timedelta
+from datetime import timedelta
 from typing import Self
 
 import pyarrow as pa
@@ -26,7 +26,7 @@ from airflow_iceberg_provider.sandbox.bigquery.catalog import DataFile, Table, n
 from airflow_iceberg_provider.sandbox.bigquery.datafiles import read_rows
 from airflow_iceberg_provider.sandbox.bigquery.errors import invalid_query
 from airflow_iceberg_provider.sandbox.bigquery.external import metadata_file, read_external
-from airflow_iceberg_provider.sandbox.bigquery.fields import Field, Fields, find_field
+from airflow_iceberg_provider.sandbox.bigquery.fields import EPOCH, Field, Fields
 from airflow_iceberg_provider.sandbox.bigquery.information_schema import PREFIX, read_information_schema
 from airflow_iceberg_provider.sandbox.bigquery.lexer import Tokens, tokenize
 from airflow_iceberg_provider.sandbox.bigquery.names import TableId, split_path
@@ -37,7 +37,6 @@ from airflow_iceberg_provider.sandbox.bigquery.sources import check_colocated, r
 
 _FILE_NAME = "_FILE_NAME"
 _MAX_NESTED_VIEWS = 16
-_EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 
 
 class Bindings(ABC):
@@ -68,7 +67,7 @@ class Bindings(ABC):
         """Charge for what was read and for the `rewritten` bytes, and give the statement's statistics."""
         processed = sum(self._scanned.values()) + rewritten
         billed = 0 if self.session.dry_run else billed_bytes(processed, len(self._sources.keys() | self._times))
-        self.session.charge(processed, billed)
+        self.session.charge(billed)
         return {**self.statistics, "totalBytesProcessed": str(processed), "totalBytesBilled": str(billed)}
 
     @property
@@ -107,7 +106,7 @@ class Bindings(ABC):
             if node is not target and path_of(node).lower() not in named:
                 self._bind_table(node, file_names)
         if self.session.transaction:
-            started = _EPOCH + timedelta(milliseconds=self.session.transaction.started)
+            started = EPOCH + timedelta(milliseconds=self.session.transaction.started)
             for now in list(statement.find_all(exp.CurrentTimestamp)):
                 now.replace(_parse(f"TIMESTAMP '{started}'"))
         tables = {
@@ -130,7 +129,7 @@ class Bindings(ABC):
             return
         alias, files = _alias(node), list(table.files)
         variables = self.session.variables.keys() - {field.name.lower() for field in table.fields}
-        column = find_field(table.fields, table.partition_column or "")
+        column = table.partition_field
         condition = column and partition_filter(node, alias, column.name, variables)
         if column and condition and files:
             files = whole_partitions(table, self._files_matching(table, column, alias, condition))
@@ -235,7 +234,7 @@ class Bindings(ABC):
             [field], rows = scope.evaluate(query)
         if field.sql_type != "TIMESTAMP" or (time := rows.column(0)[0].as_py()) is None:
             raise invalid_query("FOR SYSTEM_TIME AS OF must be a TIMESTAMP that is not NULL.")
-        time_ms: int = (time - _EPOCH) // timedelta(milliseconds=1)
+        time_ms: int = (time - EPOCH) // timedelta(milliseconds=1)
         if time_ms > (self.session.transaction.started if self.session.transaction else now_ms()):
             raise invalid_query(f"Invalid snapshot time {time_ms}: FOR SYSTEM_TIME AS OF cannot be in the future.")
         return time_ms

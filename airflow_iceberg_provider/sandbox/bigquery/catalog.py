@@ -10,15 +10,15 @@ import uuid
 from bisect import insort
 from collections import Counter, defaultdict, deque
 from dataclasses import asdict, dataclass, field, replace
-from datetime import UTC, datetime, timedelta
+from datetime import timedelta
 from pathlib import Path
 from typing import NamedTuple
 
 import pyarrow as pa
 
 from airflow_iceberg_provider.sandbox.api import ApiError, Resource
-from airflow_iceberg_provider.sandbox.bigquery.errors import duplicate, invalid, not_found
-from airflow_iceberg_provider.sandbox.bigquery.fields import Field, Fields, schema_resource
+from airflow_iceberg_provider.sandbox.bigquery.errors import duplicate, invalid, not_found, snapshot_too_old
+from airflow_iceberg_provider.sandbox.bigquery.fields import EPOCH, Field, Fields, find_field, schema_resource
 from airflow_iceberg_provider.sandbox.bigquery.names import (
     DEFAULT_CONNECTION,
     ConnectionId,
@@ -30,7 +30,6 @@ from airflow_iceberg_provider.sandbox.bigquery.names import (
 from airflow_iceberg_provider.sandbox.bigquery.settings import Settings
 from airflow_iceberg_provider.sandbox.storage import PROJECT_NUMBER, Storage
 
-_EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 _KINDS = {
     "biglakeConfiguration": "managed",
     "externalCatalogTableOptions": "metastore",
@@ -87,10 +86,10 @@ class Table:
         partitioning = self.properties.get("timePartitioning", {})
         if not partitioning.get("expirationMs"):
             return self
-        limit = _EPOCH + timedelta(milliseconds=now_ms() - int(partitioning["expirationMs"]))
+        limit = EPOCH + timedelta(milliseconds=now_ms() - int(partitioning["expirationMs"]))
         oldest = {
-            "HOUR": (limit - _EPOCH) // timedelta(hours=1),
-            "DAY": (limit - _EPOCH).days,
+            "HOUR": (limit - EPOCH) // timedelta(hours=1),
+            "DAY": (limit - EPOCH).days,
             "MONTH": (limit.year - 1970) * 12 + limit.month - 1,
             "YEAR": limit.year - 1970,
         }[partitioning.get("type", "DAY")]
@@ -114,6 +113,10 @@ class Table:
     def partition_column(self) -> str | None:
         partitioning = self.properties.get("timePartitioning") or self.properties.get("rangePartitioning") or {}
         return partitioning.get("field")
+
+    @property
+    def partition_field(self) -> Field | None:
+        return find_field(self.fields, self.partition_column or "")
 
     @property
     def cluster_columns(self) -> list[str]:
@@ -260,7 +263,7 @@ class Catalog:
         hours = int(self.dataset(table.id.project, table.id.dataset).resource.get("maxTimeTravelHours") or 168)
         first = max(earlier[0]["table"]["modified"] if earlier else table.modified, now_ms() - hours * 3_600_000)
         if time_ms < first:
-            raise invalid(f"Invalid snapshot time {time_ms} for table {table.id}@{time_ms}. Cannot read before {first}")
+            raise snapshot_too_old(str(table.id), time_ms, first)
         then = next((Table.from_record(old["table"]) for old in earlier if old["until"] > time_ms), table)
         if self.settings.time_travel_uses_current_schema and then.created == table.created:
             return replace(then, fields=table.fields)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 from functools import partial
 
-from airflow_iceberg_provider.sandbox.api import ApiError, Request, Resource, Route, not_implemented
+from airflow_iceberg_provider.sandbox.api import ApiError, Request, Resource, Route, merge_patch, not_implemented
 from airflow_iceberg_provider.sandbox.bigquery.catalog import Catalog
 from airflow_iceberg_provider.sandbox.bigquery.datafiles import read_rows
 from airflow_iceberg_provider.sandbox.bigquery.errors import duplicate, invalid
@@ -14,7 +14,7 @@ from airflow_iceberg_provider.sandbox.bigquery.fields import Fields, find_field,
 from airflow_iceberg_provider.sandbox.bigquery.names import ConnectionId, TableId
 from airflow_iceberg_provider.sandbox.bigquery.paging import page_of_names
 from airflow_iceberg_provider.sandbox.bigquery.results import page_of_rows
-from airflow_iceberg_provider.sandbox.bigquery.tables import merge_patch, new_table, patched
+from airflow_iceberg_provider.sandbox.bigquery.tables import new_table, patched
 
 _LISTED_DATASET = ("kind", "id", "datasetReference", "location", "labels", "friendlyName")
 _LISTED_TABLE = (

@@ -23,7 +23,6 @@ from pyiceberg.table.update import (
     TableRequirement,
     TableUpdate,
 )
-from pyiceberg.typedef import Record
 from pyiceberg.types import NestedField
 
 from airflow_iceberg_provider.sandbox.api import ApiError, Request, Resource, Response, Route, not_implemented
@@ -31,7 +30,7 @@ from airflow_iceberg_provider.sandbox.bigquery.catalog import Catalog, DataFile,
 from airflow_iceberg_provider.sandbox.bigquery.catalog_tables import OPTIONS, CatalogTable
 from airflow_iceberg_provider.sandbox.bigquery.datafiles import file_name
 from airflow_iceberg_provider.sandbox.bigquery.errors import invalid, invalid_query, not_found
-from airflow_iceberg_provider.sandbox.bigquery.export import iceberg_struct, partition_fields
+from airflow_iceberg_provider.sandbox.bigquery.export import iceberg_data_file, iceberg_struct, partition_fields
 from airflow_iceberg_provider.sandbox.bigquery.fields import Field, walk
 from airflow_iceberg_provider.sandbox.bigquery.names import TableId, spell_location
 from airflow_iceberg_provider.sandbox.bigquery.settings import Settings
@@ -208,14 +207,8 @@ class UnifiedCatalog(Catalog):
             raise not_implemented(f"writing these values to the Iceberg types of a catalog table ({error})") from None
         location = f"{metadata.location}/data/{file_name('parquet')}"
         stored = self.storage.write(location, sink.getvalue().to_pybytes())
-        data_file = manifest.DataFile.from_args(
-            content=manifest.DataFileContent.DATA,
-            file_path=location,
-            file_format=manifest.FileFormat.PARQUET,
-            partition=Record(file.partition) if metadata.spec().fields else Record(),
-            record_count=file.rows,
-            file_size_in_bytes=stored.size,
-        )
+        uploaded = file._replace(location=location, size=stored.size)
+        data_file = iceberg_data_file(uploaded, is_partitioned=bool(metadata.spec().fields))
         data_file.spec_id = metadata.default_spec_id
         return data_file
 

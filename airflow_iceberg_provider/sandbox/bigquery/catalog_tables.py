@@ -15,7 +15,7 @@ from pyiceberg.types import DecimalType, NestedField
 from airflow_iceberg_provider.sandbox.api import Resource, not_implemented
 from airflow_iceberg_provider.sandbox.bigquery.arrays import by_name, reshape
 from airflow_iceberg_provider.sandbox.bigquery.catalog import DataFile, Table
-from airflow_iceberg_provider.sandbox.bigquery.errors import invalid, not_found
+from airflow_iceberg_provider.sandbox.bigquery.errors import invalid, not_found, snapshot_too_old
 from airflow_iceberg_provider.sandbox.bigquery.fields import Field, Fields, walk
 from airflow_iceberg_provider.sandbox.bigquery.iceberg import MetadataFile
 from airflow_iceberg_provider.sandbox.bigquery.names import TableId
@@ -79,7 +79,7 @@ class CatalogTable(Table):
         oldest = min(self.iceberg.snapshots(), key=lambda kept: kept.timestamp_ms, default=None)
         first = oldest.timestamp_ms if oldest and oldest.parent_snapshot_id else self.created
         if time_ms < first:
-            raise invalid(f"Invalid snapshot time {time_ms} for table {self.id}@{time_ms}. Cannot read before {first}")
+            raise snapshot_too_old(str(self.id), time_ms, first)
         return self._at(snapshot.snapshot_id if snapshot else None)
 
     def read(self, file: DataFile) -> pa.Table:

@@ -15,7 +15,6 @@ from airflow_iceberg_provider.sandbox.bigquery.arrays import by_id, concat, for_
 from airflow_iceberg_provider.sandbox.bigquery.catalog import Catalog, DataFile, Table
 from airflow_iceberg_provider.sandbox.bigquery.catalog_tables import CatalogTable
 from airflow_iceberg_provider.sandbox.bigquery.errors import invalid
-from airflow_iceberg_provider.sandbox.bigquery.fields import find_field
 
 _MAX_PARTITIONS_A_JOB = 4000
 
@@ -61,7 +60,7 @@ def write_rows(
 
 
 def _partitions(table: Table, rows: pa.Table, emptied: set[int | None]) -> Iterator[tuple[int | None, pa.Table]]:
-    column = find_field(table.fields, table.partition_column or "")
+    column = table.partition_field
     if column is None or "timePartitioning" not in table.properties:
         if len(rows):
             yield None, rows

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import pyarrow as pa
 
-from airflow_iceberg_provider.sandbox.api import Resource, not_implemented
+from airflow_iceberg_provider.sandbox.api import Resource, merge_patch, not_implemented
 from airflow_iceberg_provider.sandbox.bigquery.catalog import Table
 from airflow_iceberg_provider.sandbox.bigquery.clauses import (
     options_patch,
@@ -24,7 +24,7 @@ from airflow_iceberg_provider.sandbox.bigquery.parser import parse
 from airflow_iceberg_provider.sandbox.bigquery.queries import Scope, name_columns
 from airflow_iceberg_provider.sandbox.bigquery.results import Result
 from airflow_iceberg_provider.sandbox.bigquery.session import Session
-from airflow_iceberg_provider.sandbox.bigquery.tables import merge_patch, new_table, partitioning
+from airflow_iceberg_provider.sandbox.bigquery.tables import new_table, partitioning
 
 _CONFIGURATIONS = {"managed": "biglakeConfiguration", "external": "externalDataConfiguration"}
 

@@ -25,6 +25,10 @@ def too_deep() -> ApiError:
     return not_implemented("expressions or queries that are nested this deeply")
 
 
+def snapshot_too_old(table: str, time_ms: int, first_ms: int) -> ApiError:
+    return invalid(f"Invalid snapshot time {time_ms} for table {table}@{time_ms}. Cannot read before {first_ms}")
+
+
 def not_found(what: str) -> ApiError:
     return ApiError(404, "notFound", f"Not found: {what}")
 

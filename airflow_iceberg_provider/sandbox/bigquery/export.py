@@ -14,9 +14,9 @@ from pyiceberg.schema import Schema
 from pyiceberg.typedef import Record
 
 from airflow_iceberg_provider.sandbox.api import Resource
-from airflow_iceberg_provider.sandbox.bigquery.catalog import Catalog, Table, now_ms
+from airflow_iceberg_provider.sandbox.bigquery.catalog import Catalog, DataFile, Table, now_ms
 from airflow_iceberg_provider.sandbox.bigquery.datafiles import file_name
-from airflow_iceberg_provider.sandbox.bigquery.fields import Field, Fields, find_field
+from airflow_iceberg_provider.sandbox.bigquery.fields import Field, Fields
 from airflow_iceberg_provider.sandbox.fileio import FOLDER, FolderFileIO
 
 _ICEBERG_TYPES = {
@@ -85,14 +85,7 @@ def _write_snapshot(catalog: Catalog, table: Table, schema: Resource, spec: Reso
     partition_spec, iceberg_schema = PartitionSpec.model_validate(spec), Schema.model_validate(schema)
     with manifest.write_manifest(2, partition_spec, iceberg_schema, output, snapshot_id, "deflate") as entries:
         for file in table.files:
-            data_file = manifest.DataFile.from_args(
-                content=manifest.DataFileContent.DATA,
-                file_path=file.location,
-                file_format=manifest.FileFormat.PARQUET,
-                partition=Record(file.partition) if spec["fields"] else Record(),
-                record_count=file.rows,
-                file_size_in_bytes=file.size,
-            )
+            data_file = iceberg_data_file(file, is_partitioned=bool(spec["fields"]))
             added = manifest.ManifestEntryStatus.ADDED
             entries.add_entry(
                 manifest.ManifestEntry.from_args(status=added, snapshot_id=snapshot_id, data_file=data_file)
@@ -109,8 +102,19 @@ def _write_snapshot(catalog: Catalog, table: Table, schema: Resource, spec: Reso
     }
 
 
+def iceberg_data_file(file: DataFile, *, is_partitioned: bool) -> manifest.DataFile:
+    return manifest.DataFile.from_args(
+        content=manifest.DataFileContent.DATA,
+        file_path=file.location,
+        file_format=manifest.FileFormat.PARQUET,
+        partition=Record(file.partition) if is_partitioned else Record(),
+        record_count=file.rows,
+        file_size_in_bytes=file.size,
+    )
+
+
 def partition_fields(table: Table) -> list[Resource]:
-    column = find_field(table.fields, table.partition_column or "")
+    column = table.partition_field
     if column is None:
         return []
     transform = table.properties["timePartitioning"]["type"].lower()

@@ -5,6 +5,7 @@ from __future__ import annotations
 import unicodedata
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
+from datetime import UTC, datetime
 from itertools import count
 
 import pyarrow as pa
@@ -13,6 +14,7 @@ from airflow_iceberg_provider.sandbox.api import Resource, not_implemented
 from airflow_iceberg_provider.sandbox.bigquery.errors import invalid
 
 FIELD_ID = b"PARQUET:field_id"
+EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 TIME_TYPES = ("DATE", "TIME", "DATETIME", "TIMESTAMP")
 # DuckDB's decimals end at 38 digits, so a BIGNUMERIC is held in as many, at its source's scale or else at this one.
 BIGNUMERIC_SCALE = 18

@@ -14,7 +14,7 @@ import secrets
 import threading
 import time
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import partial
 from itertools import count
 from pathlib import Path
@@ -44,7 +44,7 @@ class Job:
     # Known before the job's end if its script stopped short of a COMMIT.
     outcome: Result | ApiError | None = None
     is_due: bool = False
-    done: threading.Event = field(default_factory=threading.Event)
+    is_done: bool = False
 
     @property
     def result(self) -> Result | None:
@@ -148,7 +148,7 @@ class Jobs:
 
     def wait(self, job: Job, seconds: float) -> None:
         with self._changed:
-            self._changed.wait_for(lambda: job.done.is_set() or self._closed, seconds)
+            self._changed.wait_for(lambda: job.is_done or self._closed, seconds)
 
     def finish_all(self) -> None:
         with self._changed:
@@ -247,7 +247,7 @@ class Jobs:
             job.outcome, job.progress = outcome, None
             job.resource = resource
             self._record(job)
-            job.done.set()
+            job.is_done = True
             self._changed.notify_all()
 
     def _add(self, job: Job) -> None:
@@ -263,7 +263,7 @@ class Jobs:
         lines = self._file.read_text().splitlines() if self._file.exists() else []
         for resource in {resource["id"]: resource for resource in map(json.loads, lines)}.values():
             self._add(job := Job(resource))
-            job.done.set()
+            job.is_done = True
         for job in self.top_level:
             if job.resource["status"]["state"] != "DONE":
                 self._settle(job, _stopped("The sandbox was closed before the job ran"))

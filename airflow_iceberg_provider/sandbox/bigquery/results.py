@@ -5,17 +5,17 @@ from __future__ import annotations
 import base64
 import math
 from dataclasses import dataclass, field
-from datetime import UTC, datetime, timedelta
+from datetime import timedelta
 from decimal import Decimal
 from typing import Any
 
 import pyarrow as pa
 
 from airflow_iceberg_provider.sandbox.api import Request, Resource
-from airflow_iceberg_provider.sandbox.bigquery.fields import Field, Fields
+from airflow_iceberg_provider.sandbox.bigquery.fields import EPOCH, Field, Fields
+from airflow_iceberg_provider.sandbox.bigquery.functions.casts import spell_decimal
 from airflow_iceberg_provider.sandbox.bigquery.names import TableId
 
-_EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 _MAX_PAGE_ROWS = 10_000
 
 
@@ -64,13 +64,12 @@ def _cell(value: Any, field: Field, micros: bool) -> object:
         case "BYTES":
             return base64.b64encode(value).decode()
         case "TIMESTAMP":
-            count = (value - _EPOCH) // timedelta(microseconds=1)
+            count = (value - EPOCH) // timedelta(microseconds=1)
             return str(count) if micros else f"{Decimal(count).scaleb(-6):f}"
         case "DATE" | "TIME" | "DATETIME":
             return value.isoformat()
         case "NUMERIC" | "BIGNUMERIC":
-            whole, _, fraction = f"{value:f}".partition(".")
-            return f"{whole}.{fraction.rstrip('0')}".rstrip(".")
+            return spell_decimal(value)
         case "FLOAT64" if not math.isfinite(value):
             return str(Decimal(value))
     return str(value)

@@ -30,8 +30,8 @@ class Session:
     parameters: dict[str, str] = field(default_factory=dict)
     variables: dict[str, tuple[Field, pa.Table]] = field(default_factory=dict)
     transaction: Transaction | None = None
-    # The bytes processed and billed by each statement so far.
-    charges: list[tuple[int, int]] = field(default_factory=list)
+    # The bytes billed by each statement so far. Copies of the session share this list.
+    charges: list[int] = field(default_factory=list)
     # The metadata file of each catalog table when the job was submitted.
     pointers: dict[TableId, str] = field(default_factory=dict)
     temporary_dataset: str = field(default_factory=lambda: f"_script{secrets.token_hex(20)}")
@@ -80,14 +80,14 @@ class Session:
         if self.location and not self.dry_run:
             self.catalog.count_update(table, refusable=refusable)
 
-    def charge(self, processed: int, billed: int) -> None:
-        """The statements of a script share one limit."""
+    def charge(self, billed: int) -> None:
+        """Count a statement's bytes towards `maximumBytesBilled`, which the statements of a script share."""
         limit = int(self.configuration.get("maximumBytesBilled") or 0)
-        required = billed + sum(earlier for _, earlier in self.charges)
+        required = billed + sum(self.charges)
         if 0 < limit < required and not self.dry_run:
             message = f"Query exceeded limit for bytes billed: {limit}. {required} or higher required."
             raise ApiError(400, "bytesBilledLimitExceeded", message)
-        self.charges.append((processed, billed))
+        self.charges.append(billed)
 
     def mutate(self, table: Table) -> None:
         """Call before a statement updates or deletes rows. A test's own statements never queue."""

@@ -6,7 +6,7 @@ import re
 from dataclasses import replace
 from typing import Any
 
-from airflow_iceberg_provider.sandbox.api import Resource, not_implemented
+from airflow_iceberg_provider.sandbox.api import Resource, merge_patch, not_implemented
 from airflow_iceberg_provider.sandbox.bigquery.catalog import Catalog, Table, now_ms
 from airflow_iceberg_provider.sandbox.bigquery.catalog_tables import check_catalog_table
 from airflow_iceberg_provider.sandbox.bigquery.errors import invalid
@@ -78,17 +78,6 @@ def patched(catalog: Catalog, old: Table, body: Resource, *, whole: bool, autode
     if sent and not catalog.settings.takes_changed_columns:
         _evolved(old.id, old.fields, sent)
     return checked(replace(new, fields=sent or old.fields))
-
-
-def merge_patch(old: Resource, patch: Resource) -> Resource:
-    """Objects merge, null deletes, and anything else replaces."""
-    merged = dict(old)
-    for key, value in patch.items():
-        if value is None:
-            merged.pop(key, None)
-        else:
-            merged[key] = merge_patch(merged.get(key) or {}, value) if isinstance(value, dict) else value
-    return merged
 
 
 def partitioning(table: Table) -> tuple[Any, ...]:

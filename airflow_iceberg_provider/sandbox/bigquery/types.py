@@ -23,7 +23,8 @@ _DUCKDB = {
     "DATETIME": "TIMESTAMP",
     "TIMESTAMP": "TIMESTAMPTZ",
 }
-_WIDER = {
+# The types to which BigQuery converts a value of each type without a cast.
+COERCIONS = {
     "INT64": ("NUMERIC", "BIGNUMERIC", "FLOAT64"),
     "NUMERIC": ("BIGNUMERIC", "FLOAT64"),
     "BIGNUMERIC": ("FLOAT64",),
@@ -179,7 +180,7 @@ def _coerces(source: Type, target: Type) -> bool:
     if source.name == "NULL":
         return target.name != "KEYWORD"
     if source.name != target.name:
-        return target.name in _WIDER.get(source.name, ())
+        return target.name in COERCIONS.get(source.name, ())
     if source.name == "ARRAY" and source.element.name not in ("NULL", target.element.name):
         return False
     return len(source.members) == len(target.members) and all(map(_coerces, source.members, target.members))

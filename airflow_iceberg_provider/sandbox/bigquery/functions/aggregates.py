@@ -11,19 +11,18 @@ import math
 from decimal import Decimal
 from itertools import chain
 
-from airflow_iceberg_provider.sandbox.bigquery.signatures import NUMBERS, ORDERED, Functions
+from airflow_iceberg_provider.sandbox.bigquery.signatures import DECIMAL_NUMBERS, NUMBERS, ORDERED, Functions
 
 AGGREGATES = Functions()
 # These need an OVER clause.
 WINDOW_FUNCTIONS = Functions()
-_DECIMALS = "NUMERIC BIGNUMERIC"
 _add = AGGREGATES.add
 
 _add("COUNT", "*? -> INT64", "count({all}){over}")
 _add("COUNTIF", "BOOL -> INT64", "CAST(coalesce(count_if({all}){over}, 0) AS BIGINT)")
 _add("SUM", "T -> T", "CAST(sum({all}){over} AS {type})", NUMBERS)
 _add("AVG", "T -> FLOAT64", "avg({all}){over}", "INT64 FLOAT64")
-_add("AVG", "T -> T", lambda values: sum(values) / len(values), _DECIMALS)
+_add("AVG", "T -> T", lambda values: sum(values) / len(values), DECIMAL_NUMBERS)
 _add("MAX", "T -> T", "max({all}){over}", ORDERED)
 # A NaN is DuckDB's greatest number, and both extremes in BigQuery.
 _add("MIN", "T -> T", "min({all}){over}", ORDERED.replace("FLOAT64", ""))
@@ -61,7 +60,7 @@ WINDOW_FUNCTIONS.add("PERCENTILE_DISC", "ANY, FLOAT64 -> ANY", "quantile_disc({0
 WINDOW_FUNCTIONS.add("PERCENTILE_CONT", "FLOAT64, FLOAT64 -> FLOAT64", "quantile_cont({0}, {1}){over}")
 
 
-@WINDOW_FUNCTIONS.define("PERCENTILE_CONT", "T, T -> T", _DECIMALS)
+@WINDOW_FUNCTIONS.define("PERCENTILE_CONT", "T, T -> T", DECIMAL_NUMBERS)
 def _percentile(values: list[Decimal], share: Decimal) -> Decimal:
     if not 0 <= share <= 1:
         raise ValueError("The percentile must be between 0 and 1")

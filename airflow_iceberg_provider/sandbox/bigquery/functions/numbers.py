@@ -11,11 +11,10 @@ from functools import partial
 from typing import Any
 
 from airflow_iceberg_provider.sandbox.bigquery.functions.casts import read_decimal
-from airflow_iceberg_provider.sandbox.bigquery.signatures import FRACTIONS, NUMBERS, ORDERED, Functions
+from airflow_iceberg_provider.sandbox.bigquery.signatures import DECIMAL_NUMBERS, FRACTIONS, NUMBERS, ORDERED, Functions
 
 FUNCTIONS = Functions()
 _add = FUNCTIONS.add
-_DECIMALS = "NUMERIC BIGNUMERIC"
 _ROUNDING_MODES = {"ROUND_HALF_AWAY_FROM_ZERO": ROUND_HALF_UP, "ROUND_HALF_EVEN": ROUND_HALF_EVEN}
 # Holds every digit of any FLOAT64.
 _EXACT = Context(prec=1500)
@@ -129,9 +128,14 @@ _add("LN LOG", "FLOAT64 -> FLOAT64", partial(_checked, math.log))
 _add("LOG", "FLOAT64, FLOAT64 -> FLOAT64", partial(_checked, math.log))
 _add("POW POWER", "FLOAT64, FLOAT64 -> FLOAT64", partial(_checked, math.pow))
 for _names, _method in {"SQRT": Decimal.sqrt, "EXP": Decimal.exp, "LN LOG": Decimal.ln, "LOG10": Decimal.log10}.items():
-    _add(_names, "T -> T", partial(_checked, _method), _DECIMALS)
-_add("LOG", "T, T -> T", partial(_checked, lambda number, base: number.ln() / _checked(Decimal.ln, base)), _DECIMALS)
-_add("POW POWER", "T, T -> T", partial(_checked, lambda base, power: base**power if power else 1), _DECIMALS)
+    _add(_names, "T -> T", partial(_checked, _method), DECIMAL_NUMBERS)
+_add(
+    "LOG",
+    "T, T -> T",
+    partial(_checked, lambda number, base: number.ln() / _checked(Decimal.ln, base)),
+    DECIMAL_NUMBERS,
+)
+_add("POW POWER", "T, T -> T", partial(_checked, lambda base, power: base**power if power else 1), DECIMAL_NUMBERS)
 
 _add("&", "INT64, INT64 -> INT64", "{0} & {1}")
 _add("|", "INT64, INT64 -> INT64", "{0} | {1}")
@@ -171,19 +175,19 @@ def _parse_decimal(text: str) -> Decimal:
     return read_decimal(found[1] + found[4] + found[2].replace(",", "") + found[3] if found else text)
 
 
-@FUNCTIONS.define("DIV", "T, T -> T", f"INT64 {_DECIMALS}")
+@FUNCTIONS.define("DIV", "T, T -> T", f"INT64 {DECIMAL_NUMBERS}")
 def _quotient(dividend: Any, divisor: Any) -> Any:
     if not divisor:
         raise ZeroDivisionError
     return abs(dividend) // abs(divisor) * (1 if (dividend < 0) == (divisor < 0) else -1)
 
 
-@FUNCTIONS.define("MOD", "T, T -> T", f"INT64 {_DECIMALS}")
+@FUNCTIONS.define("MOD", "T, T -> T", f"INT64 {DECIMAL_NUMBERS}")
 def _remainder(dividend: Any, divisor: Any) -> Any:
     return dividend - _quotient(dividend, divisor) * divisor
 
 
-@FUNCTIONS.define("ROUND", "T, INT64, STRING -> T", _DECIMALS)
+@FUNCTIONS.define("ROUND", "T, INT64, STRING -> T", DECIMAL_NUMBERS)
 def _round_by_mode(number: Decimal, digits: int, mode: str) -> Any:
     if mode not in _ROUNDING_MODES:
         raise ValueError(f"Invalid rounding mode: {mode}")

@@ -9,8 +9,8 @@ from functools import lru_cache
 from zoneinfo import ZoneInfo
 
 from airflow_iceberg_provider.sandbox.api import not_implemented
+from airflow_iceberg_provider.sandbox.bigquery.fields import EPOCH
 
-EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 DAYS = ("Monday", "Tuesday", "Wednesday", "Thursday", "Friday", "Saturday", "Sunday")
 _MONTHS = [
     "January",

@@ -8,10 +8,10 @@ from datetime import date, datetime, time, timedelta
 from functools import partial
 from typing import Any
 
+from airflow_iceberg_provider.sandbox.bigquery.fields import EPOCH
 from airflow_iceberg_provider.sandbox.bigquery.functions.arrays import MOST_ELEMENTS
 from airflow_iceberg_provider.sandbox.bigquery.functions.time_text import (
     DAYS,
-    EPOCH,
     as_datetime,
     civil,
     format_time,
