@@ -138,7 +138,7 @@ def _json_object(body: bytes) -> Resource:
 
 
 @dataclass
-class _Session:
+class _ResumableUpload:
     first: Request
     resource: Resource
     received: bytearray = field(default_factory=bytearray)
@@ -150,7 +150,7 @@ class _Uploads:
     def __init__(self, path: str, finish: Finish) -> None:
         self._path = path
         self._finish = finish
-        self._sessions: dict[str, _Session] = {}
+        self._sessions: dict[str, _ResumableUpload] = {}
 
     def begin(self, request: Request) -> Resource | Response:
         if "upload_id" in request.query:
@@ -167,7 +167,7 @@ class _Uploads:
             return self._finish(request, _json_object(resource), content)
         if kind == "resumable":
             upload_id = uuid.uuid4().hex
-            self._sessions[upload_id] = _Session(request, request.json)
+            self._sessions[upload_id] = _ResumableUpload(request, request.json)
             path = re.sub(r"\{(\w+)[^}]*\}", lambda name: quote(request.path[name[1]], safe=""), self._path)
             location = f"{request.base_url}{path}?uploadType=resumable&upload_id={upload_id}"
             return Response(headers={"location": location, "x-guploader-uploadid": upload_id})

@@ -105,9 +105,8 @@ class Broker:
         with self._changed:
             while wanted():
                 subscription, now = self.subscription(name), time.monotonic()
-                ready = [m for key, m in subscription.backlog.items() if subscription.leases.get(key, now) <= now][
-                    :most
-                ]
+                unleased = [m for key, m in subscription.backlog.items() if subscription.leases.get(key, now) <= now]
+                ready = unleased[:most]
                 if ready or now >= end:
                     subscription.leases |= {message.id: now + subscription.ack_seconds for message in ready}
                     return ready

@@ -14,7 +14,7 @@ _FIXED = {"kind", "id", "name", "projectNumber", "location", "locationType", "ti
 
 
 class Buckets:
-    """IAM is reported, never enforced."""
+    """Serves the buckets. It stores and reports their IAM policies, but never enforces them."""
 
     def __init__(self, storage: Storage, project: str) -> None:
         self.denied_permissions: set[str] = set()

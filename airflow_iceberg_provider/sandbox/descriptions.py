@@ -32,7 +32,7 @@ def stored_checksums(stored: StoredObject) -> dict[str, str]:
 
 
 class Descriptions:
-    """Also keeps what an upload says about its object, such as the content type, which a file has no place for."""
+    """Builds the resource of an object, and stores the attributes that a file cannot hold, such as the content type."""
 
     def __init__(self, storage: Storage, base_url: str) -> None:
         self._storage = storage
@@ -44,7 +44,7 @@ class Descriptions:
         storage.listeners.append(self._changed)
 
     def write(self, uri: str, data: bytes, attributes: Resource) -> StoredObject:
-        # The attributes go by way of the first listener, so that a notification's payload already has them.
+        # `_changed` stores the attributes. It is the first listener, so a notification's payload already has them.
         with self._storage.lock:
             self._incoming = attributes
             try:

@@ -68,7 +68,7 @@ class _File(InputFile, OutputFile):
 
 
 class _Upload(io.BytesIO):
-    """Appears whole when closed, and not at all when it fails or is abandoned."""
+    """The object is written whole when this stream is closed. A failed or abandoned stream writes nothing."""
 
     def __init__(self, uri: str, storage: Storage) -> None:
         super().__init__()

@@ -15,7 +15,7 @@ from starlette.routing import compile_path
 
 from airflow_iceberg_provider.sandbox import batch
 from airflow_iceberg_provider.sandbox.api import ApiError, Request, Resource, Response, Route, not_implemented
-from airflow_iceberg_provider.sandbox.fields import parse_mask, select
+from airflow_iceberg_provider.sandbox.field_masks import parse_mask, select
 from airflow_iceberg_provider.sandbox.tokens import identity
 from airflow_iceberg_provider.sandbox.traffic import Exchange, Fault, Traffic
 

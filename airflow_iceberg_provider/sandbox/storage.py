@@ -50,7 +50,7 @@ class Storage:
         self.folder = Path(folder).resolve()
         # Held while an object changes, so that its holder can check a precondition first.
         self.lock = threading.RLock()
-        # Each is told the old and the new generation of a changed object.
+        # Each listener is called with the old and the new generation of a changed object.
         self.listeners: list[Callable[[StoredObject | None, StoredObject | None], None]] = []
         self._root = f"{self.folder}/storage"
         self._listing = Listing()

@@ -19,8 +19,10 @@ if TYPE_CHECKING:
     from airflow_iceberg_provider.sandbox.bigquery.expressions import Expressions
 
 _OVER_WINDOWS = Functions(AGGREGATES, WINDOW_FUNCTIONS)
-_LISTING = ("ARRAY_AGG", "ARRAY_CONCAT_AGG", "STRING_AGG")
-_SKIPPING_NULLS = ("ARRAY_AGG", "FIRST_VALUE", "LAST_VALUE", "NTH_VALUE", "PERCENTILE_CONT", "PERCENTILE_DISC")
+# These collect their rows into a list, and take ORDER BY and LIMIT.
+_COLLECTING = ("ARRAY_AGG", "ARRAY_CONCAT_AGG", "STRING_AGG")
+_TAKE_RESPECT_NULLS = ("ARRAY_AGG", "FIRST_VALUE", "LAST_VALUE", "NTH_VALUE")
+_TAKE_IGNORE_NULLS = (*_TAKE_RESPECT_NULLS, "PERCENTILE_CONT", "PERCENTILE_DISC")
 
 
 @dataclass
@@ -40,17 +42,17 @@ class _Call:
             inner = [last.this]
             if isinstance(last, exp.Distinct):
                 self.distinct, inner = True, last.expressions
-            elif isinstance(last, exp.Limit) and self.name in _LISTING:
+            elif isinstance(last, exp.Limit) and self.name in _COLLECTING:
                 self.limit = last.expression
-            elif isinstance(last, exp.Order) and self.name in _LISTING:
+            elif isinstance(last, exp.Order) and self.name in _COLLECTING:
                 self.order = last
-            elif isinstance(last, exp.IgnoreNulls) and self.name in _SKIPPING_NULLS:
+            elif isinstance(last, exp.IgnoreNulls) and self.name in _TAKE_IGNORE_NULLS:
                 self.ignore_nulls = True
             elif isinstance(last, exp.HavingMax) and self.name == "ANY_VALUE":
                 self.name, inner = "MAX_BY" if last.args.get("max") else "MIN_BY", [last.this, last.expression]
             elif isinstance(last, exp.Star) and self.name == "COUNT":
                 inner = [exp.true()]
-            elif not (isinstance(last, exp.RespectNulls) and self.name in _SKIPPING_NULLS[:4]):
+            elif not (isinstance(last, exp.RespectNulls) and self.name in _TAKE_RESPECT_NULLS):
                 return
             self.arguments[-1:] = inner
 
@@ -75,7 +77,7 @@ def aggregate(clause: Expressions, node: exp.Expr, only_where: str | None = None
     match = _OVER_WINDOWS.resolve(call.name, values)
     values = list(map(clause.calls.cast, values, match.types))
     body = match.signature.body
-    if call.name in _LISTING or not isinstance(body, str):
+    if call.name in _COLLECTING or not isinstance(body, str):
         return _from_list(clause, call, match, values, over)
 
     def over_rows(*texts: str) -> Value:

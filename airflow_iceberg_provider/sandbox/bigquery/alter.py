@@ -155,7 +155,7 @@ class _Alteration:
     def _widened(self, old: Field, new: Field) -> Field:
         excluded = self.table.kind == "managed" and new.type == "FLOAT64" != old.type
         same_shape = old.repeated == new.repeated and [f.name for f in old.fields] == [f.name for f in new.fields]
-        if excluded or not same_shape or not _holds(old, new):
+        if excluded or not same_shape or not _can_widen(old, new):
             raise invalid_query(
                 f"ALTER TABLE ALTER COLUMN SET DATA TYPE requires that the existing type of column {old.name} "
                 f"({old.sql_type}) is assignable to the new type ({new.sql_type}), with parameters at least as wide"
@@ -192,7 +192,7 @@ class _Alteration:
         self.fields[place], self._places[field.name.lower()] = field, place
 
 
-def _holds(old: Field, new: Field) -> bool:
+def _can_widen(old: Field, new: Field) -> bool:
     if new.type != old.type and new.type not in _WIDER.get(old.type, ()):
         return False
     if new.max_length is not None:

@@ -19,7 +19,7 @@ _WIDTHS = {"BOOL": 1, "NUMERIC": 16, "BIGNUMERIC": 32}
 
 
 def billed_bytes(processed: int, tables: int) -> int:
-    """Rounded up to a mebibyte, and at least ten for each table. A statement that reads nothing is free."""
+    """BigQuery rounds up to a mebibyte, and bills at least ten for each table. Reading nothing is free."""
     return processed and max(-(-processed // _MEBIBYTE) * _MEBIBYTE, tables * _MINIMUM_FOR_A_TABLE)
 
 

@@ -163,8 +163,9 @@ class Catalog:
         self.datasets: dict[tuple[str, str], Dataset] = {}
         self._connections: set[ConnectionId] = set()
         self._updates: dict[TableId, deque[float]] = defaultdict(deque)
-        # How often each table has lost or changed rows, and the open transaction that alone may change them now.
+        # How often the rows of each table have been updated or deleted.
         self.mutations: Counter[TableId] = Counter()
+        # For each table, the id of the open transaction that alone may update or delete its rows.
         self.mutators: dict[TableId, str] = {}
         self.dropped_folders: set[str] = set()
         self.summaries: dict[str, FileSummary] = {}

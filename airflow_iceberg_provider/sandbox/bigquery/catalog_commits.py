@@ -75,7 +75,7 @@ class UnifiedCatalog(Catalog):
     def find(self, table_id: TableId) -> Table | None:
         if not table_id.in_catalog:
             return super().find(table_id)
-        catalog, identifier = self._place(table_id)
+        catalog, identifier = self._catalog_and_identifier(table_id)
         try:
             iceberg = catalog.load_table(identifier)
         except NoSuchTableError:
@@ -117,7 +117,7 @@ class UnifiedCatalog(Catalog):
     def save(self, table: Table, *, by_dml: bool = False) -> Table:
         if not table.id.in_catalog:
             return super().save(table, by_dml=by_dml)
-        catalog, identifier = self._place(table.id)
+        catalog, identifier = self._catalog_and_identifier(table.id)
         try:
             if isinstance(table, CatalogTable):
                 iceberg = self._commit_rows(catalog, table) if by_dml else _commit_alteration(catalog, table)
@@ -137,7 +137,7 @@ class UnifiedCatalog(Catalog):
     def delete(self, table_id: TableId) -> None:
         if not table_id.in_catalog:
             return super().delete(table_id)
-        catalog, identifier = self._place(table_id)
+        catalog, identifier = self._catalog_and_identifier(table_id)
         return catalog.drop_table(identifier)
 
     def guard(self, route: Route) -> Route:
@@ -152,7 +152,7 @@ class UnifiedCatalog(Catalog):
             raise not_found(f"Dataset {project}:{name}")
         return route.handler(request)
 
-    def _place(self, table_id: TableId) -> tuple[LakehouseCatalog, tuple[str, str]]:
+    def _catalog_and_identifier(self, table_id: TableId) -> tuple[LakehouseCatalog, tuple[str, str]]:
         name, _, namespace = table_id.dataset.partition(".")
         catalog = self._lakehouse.find(table_id.project, name)
         if catalog is None or not catalog.namespace_exists(namespace):
@@ -177,7 +177,9 @@ class UnifiedCatalog(Catalog):
 
     def _commit_rows(self, catalog: LakehouseCatalog, table: CatalogTable) -> IcebergTable:
         read, kept = table.iceberg, {file.location for file in table.files}
-        writer = IcebergTable(read.name(), read.metadata, read.metadata_location, read.io, _Strict(catalog, table))
+        writer = IcebergTable(
+            read.name(), read.metadata, read.metadata_location, read.io, _CatalogWithoutRetry(catalog, table)
+        )
         transaction = writer.transaction()
         removed = [task.file for location, task in table.tasks.items() if location not in kept]
         self._add_snapshot(transaction, [file for file in table.files if file.location not in table.tasks], removed)
@@ -213,7 +215,7 @@ class UnifiedCatalog(Catalog):
         return data_file
 
 
-class _Strict(NoopCatalog):
+class _CatalogWithoutRetry(NoopCatalog):
     """Commits only onto the metadata file that the statement read. pyiceberg would retry a `CommitFailedException`."""
 
     def __init__(self, catalog: LakehouseCatalog, table: CatalogTable) -> None:

@@ -87,7 +87,7 @@ def drop_table(tokens: Tokens, scope: Scope) -> Result:
     if not (view or tokens.take("TABLE")):
         raise not_implemented(f"DROP {tokens.next().value.upper()}")
     statement, if_exists = "DROP_VIEW" if view else "DROP_TABLE", tokens.take("IF EXISTS")
-    table_id = _last_name(tokens, session)
+    table_id = _final_table_id(tokens, session)
     check_outside_transaction(session, table_id)
     if if_exists and session.find(table_id) is None:
         return ddl_result(statement, table_id, "SKIP")
@@ -101,7 +101,7 @@ def drop_table(tokens: Tokens, scope: Scope) -> Result:
 
 def truncate_table(tokens: Tokens, scope: Scope) -> Result:
     tokens.expect("TRUNCATE TABLE")
-    table = scope.session.table(_last_name(tokens, scope.session))
+    table = scope.session.table(_final_table_id(tokens, scope.session))
     if table.kind != "standard":
         raise invalid_query(f"TRUNCATE TABLE is not supported for {table.id}, which is a {table.kind} table.")
     scope.session.mutate(table)
@@ -116,7 +116,7 @@ def export_table(tokens: Tokens, scope: Scope) -> Result:
     if tokens.peek(1).key in ("DATA", "MODEL"):
         raise not_implemented(f"EXPORT {tokens.peek(1).key}")
     tokens.expect("EXPORT TABLE METADATA FROM")
-    table = session.table(_last_name(tokens, session))
+    table = session.table(_final_table_id(tokens, session))
     check_outside_transaction(session, table.id)
     if table.kind != "managed":
         raise invalid_query(
@@ -167,7 +167,7 @@ def _create_view(tokens: Tokens, scope: Scope, or_replace: bool) -> Result:
     return ddl_result("CREATE_VIEW", table_id, "REPLACE" if old else "CREATE")
 
 
-def _last_name(tokens: Tokens, session: Session) -> TableId:
+def _final_table_id(tokens: Tokens, session: Session) -> TableId:
     path = tokens.path()
     tokens.expect_end()
     return session.table_id(path)
@@ -191,7 +191,7 @@ def _select(tokens: Tokens, scope: Scope, declared: Fields) -> tuple[Fields, pa.
         return declared, scope.values(query, declared)
     if unnamed:
         raise invalid_query("CREATE TABLE columns must be named, but a column of the query has no name")
-    # The names as written, so that a repeated one is refused.
+    # `describe` keeps the names as they were written, so a repeated name is refused later.
     return scope.describe(query), scope.evaluate(query)[1]
 
 

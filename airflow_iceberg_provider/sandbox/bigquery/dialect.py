@@ -226,8 +226,8 @@ class Translator:
         else:
             source = self._named(self.query(node, left.outer), node.alias)
         for pivot in node.args.get("pivots") or ():
-            turned = (self._unpivot if pivot.args.get("unpivot") else self._pivot)(pivot, *source)
-            source = self._named(turned, pivot.alias)
+            pivoted = (self._unpivot if pivot.args.get("unpivot") else self._pivot)(pivot, *source)
+            source = self._named(pivoted, pivot.alias)
         return self._joined(source, node, left.outer)
 
     def _named(self, relation: Relation, alias: str, table: str | None = None) -> _Source:
@@ -309,13 +309,13 @@ class Translator:
 
     def _unpivot(self, node: exp.Pivot, source: str, names: Namespace) -> Relation:
         clause, [choice], [result] = self._clause(names), node.args["fields"], node.expressions
-        turned = [option.unalias() for option in choice.expressions]
-        if not all(isinstance(column, exp.Column) for column in turned):
+        unpivoted = [option.unalias() for option in choice.expressions]
+        if not all(isinstance(column, exp.Column) for column in unpivoted):
             raise not_implemented("UNPIVOT of several columns at once")
-        values = self._calls.alike("UNPIVOT", list(map(clause.value, turned)))
+        values = self._calls.alike("UNPIVOT", list(map(clause.value, unpivoted)))
         aliases = (option.args.get("alias") or option for option in choice.expressions)
         labels = [clause.value(alias) if isinstance(alias, exp.Literal) else text(alias.name) for alias in aliases]
-        columns = _without(names.columns, turned)
+        columns = _without(names.columns, unpivoted)
         for name, items in ((result.name, values), (choice.this.name, self._calls.alike("UNPIVOT", labels))):
             columns.append(Column(name, Value(f"unnest([{', '.join(item.sql for item in items)}])", items[0].type)))
         kept = "TRUE" if node.args.get("include_nulls") else f"r{len(columns) - 2} IS NOT NULL"

@@ -1,4 +1,4 @@
-"""DuckDB, as a calculator: it holds no table between statements."""
+"""Runs translated SQL on DuckDB, which holds no table between statements."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ _CONFIGURATION: dict[str, str | bool | int | float | list[str]] = {
 
 
 class Engine:
-    """Not for two threads at once."""
+    """One DuckDB connection. Only one thread may use it at a time."""
 
     def __init__(self) -> None:
         self._names = (f"bq_{number}" for number in count())
@@ -48,9 +48,9 @@ class Engine:
 
     @contextmanager
     def holding(self, rows: pa.Table) -> Iterator[str]:
-        """The name of a table of these rows."""
+        """Copy the rows into a table that lasts for the block, and yield its name."""
         name = next(self._names)
-        # A copy, because filters that DuckDB pushes into an Arrow scan follow Arrow's rules and need pytz.
+        # The rows are copied, because filters that DuckDB pushes into an Arrow scan follow Arrow's rules and need pytz.
         self._connection.from_arrow(rows).create(name)
         try:
             yield name

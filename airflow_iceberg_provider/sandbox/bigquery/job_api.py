@@ -73,7 +73,7 @@ class JobApi:
         return reply
 
     def _list(self, request: Request) -> Resource:
-        """Newest first. A page token is the number of older jobs."""
+        """List the jobs, newest first. A page token is the number of older jobs that are still to be listed."""
         project, parent = request.path["project"], request.query.get("parentJobId")
         jobs = self._jobs.children(project, parent) if parent else self._jobs.top_level
         states = request.query.get("stateFilter", "").upper()

@@ -38,11 +38,12 @@ _BYTES = ("totalBytesProcessed", "totalBytesBilled")
 
 @dataclass(eq=False)
 class Job:
-    # Replaced at each change and never altered, so that any thread may read it.
+    # The resource is replaced at each change and never altered, so that any thread may read it.
     resource: Resource
     progress: Progress | None = None
-    # Known before the job's end if its script stopped short of a COMMIT.
+    # A script that fails or returns before its COMMIT has an outcome before its job ends.
     outcome: Result | ApiError | None = None
+    # Whether the job's time has passed, so that it may commit and end.
     is_due: bool = False
     is_done: bool = False
 
@@ -101,7 +102,7 @@ class Jobs:
         self._closed = False
         # The jobs that wait for a transaction to end, with the table that each wants to change.
         self._queued: dict[Job, TableId] = {}
-        # Each entry holds the next job whose configuration has this text.
+        # For each text here, the next job that contains it keeps running until `finish_all`.
         self.holds: list[str] = []
         self.top_level: list[Job] = []
         self._reopen()

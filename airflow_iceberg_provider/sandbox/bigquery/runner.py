@@ -21,10 +21,12 @@ from airflow_iceberg_provider.sandbox.bigquery.session import Session
 
 
 @dataclass
-class Fault:
+class JobFault:
+    """An error that `fail_jobs` has planted for the jobs that contain `match`."""
+
     reason: str
     message: str
-    # None is for ever.
+    # How many more jobs fail. With None, all of them do.
     times: int | None
     match: str
 
@@ -33,7 +35,7 @@ class Runner:
     def __init__(self, catalog: UnifiedCatalog) -> None:
         self._catalog = catalog
         self._engine = Engine()
-        self.faults: list[Fault] = []
+        self.faults: list[JobFault] = []
         # Held while a job makes progress.
         self.lock = catalog.lock
 
@@ -77,7 +79,7 @@ class Runner:
         return run_load(session, upload)
 
     def _at_once(self, progress: Progress) -> Result:
-        """For work that never queues."""
+        """Run work that never queues to its end. A dry run and a test's own query are such work."""
         with self.lock:
             while True:
                 try:

@@ -85,7 +85,7 @@ class Script:
     def run(self, session: Session, run_child: RunChild) -> Progress:
         try:
             if self.is_single and isinstance(first := self._steps[0], Tokens):
-                return (yield from _in_turn(lambda: run_statement(Tokens(first.sql, first.all), session)))
+                return (yield from _retry_while_queued(lambda: run_statement(Tokens(first.sql, first.all), session)))
             run = _Run(session, run_child)
             if not session.dry_run:
                 yield from run.steps(self._steps, None)
@@ -124,7 +124,7 @@ class _Run:
 
         if tokens.sees("COMMIT"):
             yield None
-        self.last = yield from _in_turn(lambda: self._run_child(tokens.text, run))
+        self.last = yield from _retry_while_queued(lambda: self._run_child(tokens.text, run))
         changed = self.last.statistics.get("numDmlAffectedRows", "CAST(NULL AS INT64)")
         self._session.parameters["@row_count"] = changed
 
@@ -158,7 +158,7 @@ class _Run:
             yield from self.steps(block.handler, error)
 
 
-def _in_turn(run: Callable[[], Result]) -> Progress:
+def _retry_while_queued(run: Callable[[], Result]) -> Progress:
     while True:
         try:
             return run()

@@ -11,7 +11,7 @@ from airflow_iceberg_provider.sandbox.bigquery.catalog_commits import UnifiedCat
 from airflow_iceberg_provider.sandbox.bigquery.job_api import JobApi
 from airflow_iceberg_provider.sandbox.bigquery.jobs import Jobs
 from airflow_iceberg_provider.sandbox.bigquery.names import ConnectionId, spell_location
-from airflow_iceberg_provider.sandbox.bigquery.runner import Fault, Runner
+from airflow_iceberg_provider.sandbox.bigquery.runner import JobFault, Runner
 from airflow_iceberg_provider.sandbox.bigquery.settings import Settings
 from airflow_iceberg_provider.sandbox.storage import Storage
 
@@ -59,7 +59,7 @@ class BigQuery(Settings):
 
         In a script the statement that holds it fails, and earlier ones stay committed.
         """
-        self._runner.faults.append(Fault(reason, message, times, match))
+        self._runner.faults.append(JobFault(reason, message, times, match))
 
     def reset_faults(self) -> None:
         self._runner.faults = []

@@ -23,7 +23,7 @@ class Session:
     catalog: UnifiedCatalog
     engine: Engine
     project: str
-    # None for a test's own statements, which run anywhere and are free of the rate limit.
+    # The location is None for a test's own statements, which run anywhere and are free of the rate limit.
     location: str | None
     configuration: Resource = field(default_factory=dict)
     dry_run: bool = False

@@ -13,7 +13,7 @@ class Settings:
     statement_seconds: float = 0
     # A job that was asked to stop succeeds all the same.
     ignore_cancels: bool = False
-    # So many updates of one table in so many seconds; ten times as many when it is partitioned.
+    # With (5, 10.0), a table takes five updates in ten seconds. A partitioned table takes ten times as many.
     update_limit: tuple[int, float] | None = (5, 10.0)
     # The project's default for a load's `columnNameCharacterMap`: STRICT, V1 or V2.
     default_column_name_map: str = "STRICT"

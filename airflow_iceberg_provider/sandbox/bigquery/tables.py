@@ -104,7 +104,7 @@ def checked(table: Table) -> Table:
 
 
 def _inherited(dataset: Resource, table: Resource) -> Resource:
-    """The dataset's default expiration. That for partitions, where it applies, takes the place of that for tables."""
+    """The expiration that a new table inherits. For a partitioned table, the default for partitions comes first."""
     if "timePartitioning" in table and (lifetime := dataset.get("defaultPartitionExpirationMs")):
         return {"timePartitioning": {"expirationMs": str(lifetime)}}
     lifetime = dataset.get("defaultTableExpirationMs")

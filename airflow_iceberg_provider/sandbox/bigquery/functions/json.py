@@ -51,7 +51,7 @@ def _load(text: str, *, as_written: bool = False) -> Any:
 
 @cache
 def _decoder(*, as_written: bool, strict: bool = True) -> json.JSONDecoder:
-    """Of two equal keys the first counts."""
+    """If an object has a key twice, the decoder keeps the first value."""
 
     def first_of_each(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
         values = dict(reversed(pairs))

@@ -55,7 +55,7 @@ def _extreme(choose: Callable[..., Any], *values: Any) -> Any:
 
 
 def _cube_root(number: Any) -> Any:
-    """Through a decimal, because the C library's root of 27 may be a little over 3."""
+    """The root is taken of a decimal, because the C library's root of 27 may be a little over 3."""
     return type(number)((abs(Decimal(number)) ** (Decimal(1) / 3)).copy_sign(Decimal(number)))
 
 
@@ -157,7 +157,7 @@ _add("LEAST", "T, T... -> T", partial(_extreme, min), ORDERED)
 
 @FUNCTIONS.define("$SUM", "FLOAT64, FLOAT64 -> FLOAT64")
 def _without_overflow(plain: float, scaled: float) -> Any:
-    """DuckDB's sum overflows to infinity in silence, so it comes with that of the values divided by `SUM_SCALE`."""
+    """DuckDB's `plain` sum overflows to infinity silently. `scaled` is the sum of the values divided by `SUM_SCALE`."""
     return plain if math.isfinite(plain) else _checked(operator.mul, scaled, SUM_SCALE)
 
 
