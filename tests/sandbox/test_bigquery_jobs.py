@@ -184,6 +184,15 @@ def test_a_planted_failure_strikes_matching_jobs_and_single_statements_of_script
     assert (errors, values(sandbox)) == (["by label", "planted", "planted", None], [2, 3])
 
 
+@pytest.mark.parametrize("match", ['"paid"', "x\nFROM", r"\d", "slow"])
+def test_a_hold_finds_its_job_by_the_sql_as_written_or_by_a_label(sandbox, query, match):
+    sandbox.hold_jobs(match=match)
+    other = query("SELECT 1")
+    held = query('SELECT x\nFROM UNNEST(["paid", r"\\d"]) AS x', QueryJobConfig(labels={"a": "slow"}))
+
+    assert (other.done(), held.done()) == (True, False)
+
+
 def test_only_a_standard_table_can_be_a_querys_destination(sandbox, query):
     query("SELECT 1 a", QueryJobConfig(destination="local.lake.plain")).result()
 

@@ -118,7 +118,7 @@ class Jobs:
                 raise duplicate(f"Job {resource['id']}")
             self._add(job)
             self._record(job)
-            text = json.dumps(resource["configuration"], ensure_ascii=False) if self.holds else ""
+            text = _searchable_text(resource) if self.holds else ""
             if (hold := next((match for match in self.holds if match in text), None)) is not None:
                 self.holds.remove(hold)
                 seconds = math.inf
@@ -281,10 +281,19 @@ def _stopped(why: str) -> ApiError:
     return ApiError(499, "stopped", f"Job execution was cancelled: {why}")
 
 
+def _sql(resource: Resource) -> str:
+    return str(resource["configuration"].get("query", {}).get("query", ""))
+
+
+def _searchable_text(resource: Resource) -> str:
+    """The job's configuration as JSON, and also its SQL as written, because JSON escapes quotes and line breaks."""
+    return json.dumps(resource["configuration"], ensure_ascii=False) + _sql(resource)
+
+
 def _script(resource: Resource) -> Script | None:
     """The job's SQL, if it has any that can be parsed."""
     try:
-        return Script(resource["configuration"].get("query", {}).get("query", ""))
+        return Script(_sql(resource))
     except ApiError:
         return None
 
