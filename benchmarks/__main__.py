@@ -36,7 +36,7 @@ def main():
     began = time.monotonic()
     chosen = {*options.rows, *(fleet.PARTS if "fleet" in options.rows else ())}
     if rows := [row for row in ROWS if row in (chosen or ROWS)]:
-        print(markdown(HEADINGS, [line.cells for line in compare(rows, options.quick)]), end="\n\n", flush=True)
+        print(markdown(HEADINGS, [line.cells for line in measure_rows(rows, options.quick)]), end="\n\n", flush=True)
     if "scaling" in options.rows:
         from benchmarks import scaling
 
@@ -44,14 +44,14 @@ def main():
     print(f"{describe_machine()}. The run took {(time.monotonic() - began) / 60:.1f} minutes.")
 
 
-def compare(rows, quick):
+def measure_rows(rows, quick):
     # Before Airflow starts, so that its idle components take nothing from these.
     for row in filter(ALONE.get, rows):
         yield from run(row, ALONE[row], quick)
-    if starred := list(filter(ON_AIRFLOW.get, rows)):
+    if on_airflow := list(filter(ON_AIRFLOW.get, rows)):
         progress("Starting Airflow")
-        with deploy(starred) as deployment:
-            for row in starred:
+        with deploy(on_airflow) as deployment:
+            for row in on_airflow:
                 yield from run(row, ON_AIRFLOW[row].measure, deployment, quick)
 
 

@@ -9,14 +9,14 @@ from benchmarks.report import compare, progress, require
 
 FILES, ROWS = 4, 10_000
 # Each stock DAG, with the least ratio that is the goal against it.
-RIVALS = {"usual": ("the usual five tasks", 3), "tuned": ("the tuned three", 3), "script": ("one script", 1)}
+STOCK_DAGS = {"usual": ("the usual five tasks", 3), "tuned": ("the tuned three", 3), "script": ("one script", 1)}
 
 
 def measure(deployment, quick):
     rows = [{"id": number, "status": f"status {number % 7}"} for number in range(ROWS)]
     for part in range(FILES):
         deployment.sandbox.put_parquet(f"gs://raw/orders/{part}.parquet", rows[part::FILES])
-    runs = {side: [] for side in ("ours", *RIVALS)}
+    runs = {side: [] for side in ("ours", *STOCK_DAGS)}
     for _ in range(1 if quick else 5):
         for side, times in runs.items():
             times.append(_run_twice(deployment, side, rows))
@@ -24,7 +24,7 @@ def measure(deployment, quick):
     lines = []
     for number, work in enumerate(("Create, upsert, export", "The same DAG's next run")):
         seconds = {side: median(pair[number] for pair in times) for side, times in runs.items()}
-        for side, (rival, goal) in RIVALS.items():
+        for side, (rival, goal) in STOCK_DAGS.items():
             lines.append(compare(f"* {work}: against {rival}", seconds["ours"], seconds[side], "s", goal))
     return lines
 

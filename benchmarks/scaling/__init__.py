@@ -34,7 +34,7 @@ def measure(quick, cases=(*writes.CASES, *reads.CASES)):
             _, small, large = (cost(prepare, n) for n in (2, size, 10 * size))
             growth = max(after / before for before, after in zip(small, large, strict=True) if before)
             pairs = [f"{figure(before)} / {figure(after)}" for before, after in zip(small, large, strict=True)]
-            verdict = "linear or less" if growth <= _LINEAR else "**faster than its work**"
+            verdict = "linear or less" if growth <= _LINEAR else "**worse than linear**"
             row = (work, f"{size:,} / {10 * size:,} {unit}", *pairs, f"{figure(growth)}x", verdict)
             progress(f"  {' | '.join(row)}")
             yield row

@@ -1,6 +1,5 @@
 """What a case runs, and the result that it must give. Of the steps that a case returns, the last is timed."""
 
-import json
 from operator import attrgetter
 
 from benchmarks import tasks
@@ -45,7 +44,7 @@ class Command(Step):
 
         result = CliRunner().invoke(main, [self.name, *self.arguments], catch_exceptions=False)
         require(result.exit_code, 0, f"{result.output[-2000:]}\nThe exit code of {self.name}")
-        return json.loads(result.stdout) if "--json" in self.arguments else {}
+        return {}
 
 
 class Reopen(Step):
