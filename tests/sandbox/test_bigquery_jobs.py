@@ -205,3 +205,9 @@ def test_only_a_script_is_charged_for_its_further_statements(sandbox, client):
     sandbox.bigquery.statement_seconds = 600
     single, script = client.query("SELECT 1"), client.query("SELECT 1; SELECT 2")
     assert (single.done(), script.done()) == (True, False)
+
+
+def test_a_table_function_is_refused_by_name(start):
+    job = start("CREATE TABLE FUNCTION lake.one_row(n INT64) AS SELECT n AS x")
+    assert job.error_result["reason"] == "notImplemented"
+    assert "CREATE TABLE FUNCTION" in job.error_result["message"]

@@ -38,6 +38,8 @@ def create_table(tokens: Tokens, scope: Scope) -> Result:
     temporary, external = tokens.take("TEMP") or tokens.take("TEMPORARY"), tokens.take("EXTERNAL")
     if not tokens.take("TABLE"):
         raise not_implemented(f"CREATE {tokens.next().value.upper()}")
+    if tokens.sees("FUNCTION") and tokens.peek(1).key not in (".", "(", "AS"):
+        raise not_implemented("CREATE TABLE FUNCTION")
     if_not_exists = tokens.take("IF NOT EXISTS")
     if or_replace and if_not_exists:
         raise invalid_query("CREATE TABLE cannot have both OR REPLACE and IF NOT EXISTS")
