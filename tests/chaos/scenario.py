@@ -61,8 +61,8 @@ class Scenario:
         self.compare(f"{table} {when}", self.sandbox.query(f"SELECT * FROM {table}"), expected)
 
     def compare_export(self, name, expected, when):
-        """Reads the table's newest export, as another engine would."""
-        files = [uri for uri in self.sandbox.list(f"gs://lake/{name}/metadata/v") if uri.endswith(".metadata.json")]
+        """Reads the table's newest export, as another engine would. BigQuery's own `v0` is no export."""
+        files = [uri for uri in self.sandbox.list(f"gs://lake/{name}/metadata/v1") if uri.endswith(".metadata.json")]
         newest = files and StaticTable.from_metadata(max(files), self.sandbox.catalog_properties())
         self.compare(f"the export of {name} {when}", newest.scan().to_arrow().to_pylist() if files else [], expected)
 
